@@ -25,6 +25,7 @@ add_library(fastrnn_common STATIC
   csrc/core/builder.cpp
   csrc/core/options.cpp
   csrc/core/program.cpp
+  csrc/platform/features.cpp
   csrc/platform/pages.cpp
   csrc/platform/process.cpp)
 target_link_libraries(fastrnn_common PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -66,7 +67,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx2 simd/table -mavx2 -mfma)
   add_kernels(avx512 simd/table ${avx512})
   add_kernels(bf16 gemm/bf16_kernel ${avx512} -mavx512bw -mavx512bf16)
+  add_kernels(avx2_integers gemm/integer_table -DFASTRNN_EXACT=kTable_avx2 -mavx2 -mfma)
+  add_kernels(avx_vnni gemm/integer_table -DFASTRNN_EXACT=kTable_avx2 -mavx2 -mfma -mavxvnni)
+  add_kernels(avx512_vnni gemm/integer_table -DFASTRNN_EXACT=kTable_avx512 ${avx512} -mavx512vnni)
   target_compile_definitions(fastrnn_cpu PRIVATE FASTRNN_X86_TABLES)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(dotprod gemm/integer_table -march=armv8.2-a+dotprod)
+  target_compile_definitions(fastrnn_cpu PRIVATE FASTRNN_ARM_TABLES)
 endif()
 
 # NO_EXTRAS: link-time optimisation must not move code between instruction sets.

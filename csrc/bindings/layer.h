@@ -70,12 +70,13 @@ class Layer {
   }
 
   // A copy that runs on these weights, packed, whatever params its calls are given.
-  Layer frozen(py::handle params, py::handle device) const {
+  Layer frozen(py::handle params, const std::string& precision, py::handle device) const {
+    const auto rounding = Precision(api::choice("precision", precision, kFrozenPrecisionNames));
     Layer copy = *this;
     Backend backend(device);
     const Held held = hold(backend, params);
     const Unlocked unlocked;
-    copy.frozen_ = Backend::freeze(layer_->stack(false), held.params);
+    copy.frozen_ = Backend::freeze(layer_->stack(false), held.params, rounding);
     return copy;
   }
 

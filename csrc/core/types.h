@@ -27,9 +27,11 @@ FASTRNN_INLINE constexpr Index size_of(DType dtype) {
 }
 
 // The rounding that the operands of float32 products may suffer. It is a permission, not a promise.
-enum class Precision { kHighest, kTf32, kBf16 };
+enum class Precision { kHighest, kTf32, kBf16, kInt8 };
 
 inline constexpr const char* kPrecisionNames[] = {"highest", "tf32", "bf16"};
+// Only packed weights can be rounded further.
+inline constexpr const char* kFrozenPrecisionNames[] = {"highest", "tf32", "bf16", "int8"};
 
 // Of float or double.
 template <class T>

@@ -13,7 +13,8 @@ struct Frozen {
   virtual ~Frozen() = default;
 };
 
-std::unique_ptr<Frozen> freeze(const Stack& stack, std::span<const Dense> params);
+std::unique_ptr<Frozen> freeze(const Stack& stack, std::span<const Dense> params,
+                               Precision precision);
 
 TapeSize tape_size(const Stack& stack);
 

@@ -184,21 +184,30 @@ class Layer(_params.Parametrised, Generic[State]):
             for name, value in values.items():
                 params[name][...] = device.put(value)
 
-    def freeze(self) -> "FrozenLayer[State]":
+    def freeze(self, precision: str | None = None) -> "FrozenLayer[State]":
         """Return an immutable snapshot with packed weights, for serving and streaming.
 
         >>> step = layer.freeze()
         >>> y, state = step(frame, state)
+
+        `precision` replaces the layer's, and may also be "int8", which needs no calibration.
         """
+        changes = {"device": self._description.device}
+        if precision is not None:
+            _options.choice("precision", precision, _options.FROZEN_PRECISIONS)
+            changes |= {} if precision == "int8" else {"precision": precision}
         with self._runner.device.current():  # so that "cuda" means the same GPU
-            return FrozenLayer(self.to(self._description.device))
+            return FrozenLayer(self._copy(changes), precision)
 
     def to(self, device: str) -> "Layer[State]":
         """Return a copy of the layer on `device`.
 
         >>> on_gpu = layer.to("cuda")
         """
-        config, state = self.config | {"device": _options.device(device)}, self.__getstate__()
+        return self._copy({"device": _options.device(device)})
+
+    def _copy(self, changes: Mapping[str, object]) -> "Layer[State]":
+        config, state = {**self.config, **changes}, self.__getstate__()
         params = {name: HOST.real(name, p).copy() for name, p in state["params"].items()}
         copy = object.__new__(type(self))
         copy.__setstate__(state | {"config": config, "params": params})
@@ -231,20 +240,28 @@ class Layer(_params.Parametrised, Generic[State]):
 class FrozenLayer(Generic[State]):
     """What `layer.freeze()` returns: called like the layer, but its weights cannot change."""
 
-    __slots__ = ("_layer", "_params", "_runner")
+    __slots__ = ("_layer", "_params", "_precision", "_runner")
 
-    def __init__(self, layer: Layer[State]) -> None:
+    def __init__(self, layer: Layer[State], precision: str | None = None) -> None:
+        if precision == "int8" and layer.config["dtype"] == "float64":
+            raise ValueError("precision must be 'highest' with dtype float64, got 'int8'")
+        self._precision = precision
         self._layer = layer  # a private copy: packed weights suit one processor, so it is pickled
         self._params, self._runner = layer._own_params(), layer._runner
         if not self._runner.device.is_host:  # a GPU's packing depends on the batch
             return
-        self._runner.native = self._runner.native.frozen(self._params, HOST)
+        self._runner.native = self._runner.native.frozen(self._params, self.precision, HOST)
         for param in layer.params.values():
             param.flags.writeable = False
 
     @property
     def config(self) -> dict[str, Any]:
         return self._layer.config
+
+    @property
+    def precision(self) -> str:
+        """As given to `freeze`, or else the layer's."""
+        return self._precision or self._layer._description.precision
 
     @property
     def params(self) -> Mapping[str, Array]:
@@ -270,10 +287,11 @@ class FrozenLayer(Generic[State]):
         return y, final
 
     def __reduce__(self) -> tuple[object, ...]:
-        return FrozenLayer, (self._layer,)
+        return FrozenLayer, (self._layer, self._precision)
 
     def __repr__(self) -> str:
-        return f"{self._layer!r}.freeze()"
+        chosen = "" if self._precision is None else f"precision={self._precision!r}"
+        return f"{self._layer!r}.freeze({chosen})"
 
 
 # Pickles then name the public path, which is free of the package's layout.

@@ -12,6 +12,7 @@ import numpy as np
 from ._device import DType
 
 PRECISIONS = "highest", "tf32", "bf16"
+FROZEN_PRECISIONS = *PRECISIONS, "int8"
 
 
 def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:

@@ -58,14 +58,19 @@ void pack_pairs(const FloatMatrix to, const FloatMatrix from, Index depth, Index
   }
 }
 
-struct Bf16 {
+struct Bf16 : Exact {
   static constexpr Index kPerElement = 2;
-  static constexpr auto pack_panel = pack_pairs;
 
   static FASTRNN_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
     return _mm512_dpbf16_ps(sum, __m512bh(b), __m512bh(a));
   }
-  static FASTRNN_INLINE bool reads_in_place(const Product<float>& job) {
+};
+
+template <>
+struct Panels<Bf16> {
+  static constexpr auto pack = pack_pairs;
+
+  static FASTRNN_INLINE bool in_place(const Product<float>& job) {
     return job.b.layout == FloatMatrix::kPairs;
   }
 };

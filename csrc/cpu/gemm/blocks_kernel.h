@@ -8,8 +8,6 @@
 namespace fastrnn::cpu {
 namespace {
 
-// A panel of b, one tile wide and this deep, is reused by every row tile of a block.
-constexpr Index kDepthBlock = 256;
 // This many rows of a, kDepthBlock deep, stay in L2 while the panels pass.
 constexpr Index kRowBlock = 384;
 // Up to here, row-major weights are not reused enough to repay a copy.
@@ -24,26 +22,20 @@ constexpr Index kOneStreamBytes = 96 << 10, kRowPanelBytes = 16 << 10, kLevel2By
 // From this depth on, fetching a tile's part of c in advance costs next to nothing.
 constexpr Index kPrefetchDepth = 96;
 
-// Products in the operands' own precision.
-struct Exact {
-  static constexpr Index kPerElement = 1;  // steps of depth in one element of an operand
-
-  template <class V>
-  static FASTRNN_INLINE V multiply_add(V sum, V a, V b) {
-    return sum + a * b;
-  }
-
+// How a format's tiles come by their panels of b: this is the way of Exact.
+template <class Format>
+struct Panels {
   template <class T>
-  static FASTRNN_INLINE bool reads_in_place(const Product<T>& job) {
-    return job.b.layout == Matrix<T>::kStrips ||
+  static FASTRNN_INLINE bool in_place(const Product<T>& job) {
+    return job.b.layout <= Matrix<T>::kIntegers ||
            (job.b.layout == Matrix<T>::kRowMajor && job.rows <= kInPlaceRows &&
             job.columns % kLanes<T> == 0);
   }
 
   template <class T>
-  static FASTRNN_INLINE void pack_panel(const Matrix<T>& to, const Matrix<T>& from, Index depth,
-                                        Index columns) {
-    pack(to, from, depth, columns);
+  static FASTRNN_INLINE void pack(const Matrix<T>& to, const Matrix<T>& from, Index depth,
+                                  Index columns) {
+    cpu::pack(to, from, depth, columns);
   }
 };
 
@@ -76,8 +68,9 @@ template <class Format, class T>
 FASTRNN_INLINE void multiply_block(const Product<T>& job, const T* following) {
   constexpr Index kN = kLanes<T>;
   constexpr Index kBufferStrip = (kDepthBlock + 1) * kN;
-  alignas(kCacheLine) T buffer[kTileVectors * kBufferStrip];
-  const bool in_place = Format::reads_in_place(job);
+  constexpr int kVectors = kTileVectors<Format>;
+  alignas(kCacheLine) T buffer[kVectors * kBufferStrip];
+  const bool in_place = Panels<Format>::in_place(job);
   const Index strip_stride = job.b.layout <= Matrix<T>::kPairs ? job.b.strip_stride : kN;
   Tile<T> tile;
   tile.depth = ceil_div(job.depth, Format::kPerElement);
@@ -89,12 +82,12 @@ FASTRNN_INLINE void multiply_block(const Product<T>& job, const T* following) {
   const T* next = job.hints.next;
   const Index all_vectors = ceil_div(job.columns, kN);
   const EvenParts panels = job.rows == 1 && in_place ? EvenParts(all_vectors, kSingleRowVectors)
-                                                     : EvenParts(all_vectors, kTileVectors);
+                                                     : EvenParts(all_vectors, kVectors);
   for (Index panel = 0, n = 0; n < job.columns; ++panel) {
     const Index vectors = panels[panel], columns = smaller(vectors * kN, job.columns - n);
     const Matrix<T> source = job.b.from(0, n, kN);
     if (!in_place) {
-      Format::pack_panel(Matrix<T>{buffer, Matrix<T>::kStrips, kN, kBufferStrip}, source, job.depth,
+      Panels<Format>::pack(Matrix<T>{buffer, Matrix<T>::kStrips, kN, kBufferStrip}, source, job.depth,
                          columns);
     }
     tile.b = in_place ? source.data : buffer;
@@ -102,10 +95,10 @@ FASTRNN_INLINE void multiply_block(const Product<T>& job, const T* following) {
     const T* upcoming =
         n + columns == job.columns ? following : job.b.from(0, n + columns, kN).data;
 
-    const EvenParts tiles(job.rows, tile_rows(vectors));
+    const EvenParts tiles(job.rows, tile_rows<Format>(vectors));
     for (Index i = 0, r = 0; r < job.rows; r += tiles[i++]) {
       tile.a = job.a.data + r * tile.a_row_stride;
-      tile.upcoming = in_place && i < kTileVectors ? upcoming + i * strip_stride : tile.b;
+      tile.upcoming = in_place && i < kVectors ? upcoming + i * strip_stride : tile.b;
       if (next < job.hints.next_end) {
         tile.upcoming = next;
         next += tile.depth * tile.b_depth_stride;
@@ -147,17 +140,19 @@ FASTRNN_INLINE void for_each_block(const Product<T>& job, Index max_rows, Visit 
 }
 
 // One row through packed weights: nothing is reused, so there is nothing to block for.
-template <class T>
+template <class Format, class T>
 FASTRNN_INLINE void multiply_row(const Product<T>& job) {
-  const Index strips = ceil_div(job.columns, kLanes<T>), strip_bytes = job.depth * kVectorBytes;
-  const Index bytes = larger(strips * strip_bytes, job.hints.weights * sizeof(T));
+  const Index depth = ceil_div(job.depth, Format::kPerElement);
+  const Index strips = ceil_div(job.columns, kLanes<T>), strip_bytes = depth * kVectorBytes;
+  const Index bytes =
+      larger(strips * strip_bytes, job.hints.weights * sizeof(T) / Format::kPerElement);
   // Going backwards breaks the stream, which only pays if the weights slightly overflow a cache.
   const bool descending =
       job.hints.descending && (bytes <= kOneStreamBytes || bytes > kLevel2Bytes);
   const int shift = bytes > kOneStreamBytes             ? 0
                     : 4 * strip_bytes <= kRowPanelBytes ? 2
                                                         : 2 * strip_bytes <= kRowPanelBytes;
-  Tile<T> tile{job.depth, job.a.data, 0, 1, nullptr, job.b.stride, job.b.strip_stride};
+  Tile<T> tile{depth, job.a.data, 0, 1, nullptr, job.b.stride, job.b.strip_stride};
   for (Index i = 0, last = (strips - 1) >> shift; i <= last; ++i) {
     const Index first = (descending ? last - i : i) << shift;
     const Index vectors = smaller(1 << shift, strips - first);
@@ -165,7 +160,7 @@ FASTRNN_INLINE void multiply_row(const Product<T>& job) {
     tile.c.data = job.c.data + first * kLanes<T>;
     tile.addend = job.addend.from(0, first * kLanes<T>);
     tile.last_lanes = job.columns - (first + vectors - 1) * kLanes<T>;
-    kTiles<Exact, T>.at[vectors - 1][0](tile);
+    kTiles<Format, T>.at[vectors - 1][0](tile);
   }
 }
 
@@ -175,7 +170,7 @@ FASTRNN_INLINE void multiply_row(const Product<T>& job) {
 template <class T>
 void multiply_by_slabs(const Product<T>& job, Index slab_depth) {
   constexpr Index kN = kLanes<T>;
-  const EvenParts panels(job.columns / kN, kTileVectors), tiles(job.rows, tile_rows(panels[0]));
+  const EvenParts panels(job.columns / kN, kTileVectors<>), tiles(job.rows, tile_rows(panels[0]));
   Tile<T> tile{0, nullptr, job.a.stride, 1, nullptr, job.b.stride, kN, nullptr, {}, {}, kN};
   for (Index k = 0; k < job.depth; k += slab_depth) {
     tile.depth = smaller(slab_depth, job.depth - k);
@@ -222,14 +217,14 @@ void multiply(const Product<T>& job) {
   if (job.transposed || job.b.layout != Matrix<T>::kStrips) return multiply_blocks(job);
   // The steps of a narrow layer on a few rows are one tile, and shorter than the loops around it.
   const Index vectors = ceil_div(job.columns, kLanes<T>);
-  if (vectors <= kTileVectors && job.rows <= tile_rows(kTileVectors) &&
+  if (vectors <= kTileVectors<> && job.rows <= tile_rows(kTileVectors<>) &&
       job.depth < kPrefetchDepth && job.rows > 0 && vectors > 0) {
     return kTiles<Exact, T>.at[vectors - 1][job.rows - 1](
         {job.depth, job.a.data, job.a.stride, 1, job.b.data, job.b.stride, job.b.strip_stride,
          job.hints.next ? job.hints.next : job.b.data, job.c, job.addend,
          job.columns - (vectors - 1) * kLanes<T>});
   }
-  job.rows == 1 ? multiply_row(job) : multiply_blocks(job);
+  job.rows == 1 ? multiply_row<Exact>(job) : multiply_blocks(job);
 }
 
 template <class T>

@@ -35,6 +35,7 @@ class Linear {
   void pack(const Executor<T>& executor, Arena& arena, bool as_table = false) {
     const Kernels<T>& kernels = executor.kernels;
     const Index pitch = kernels.pad(units_), columns = blocks_ * pitch;
+    if (!as_table) choose_integers(executor, arena);
     const Matrix<T> packed = as_table
                                  ? kernels.operand(arena.rows<T>(depth_, kernels.stride(columns)))
                                  : empty_strips(kernels, columns, arena);
@@ -43,8 +44,8 @@ class Linear {
     executor.tile(1, units_, blocks_ * depth_ * kPackCost, [&](Area area) {
       for (int block = 0; block < blocks_; ++block) {
         const Index from = block * units_ + area.column, to = block * pitch + area.column;
-        kernels.pack(packed.from(0, to, kernels.lanes), matrix_.from(0, from, kernels.lanes),
-                     depth_, area.columns);
+        pack_columns(kernels, packed.from(0, to, kernels.lanes),
+                     matrix_.from(0, from, kernels.lanes), area.columns);
         if (bias) kernels.copy({1, area.columns, Rows<T>{bias + to}, Rows<T>{bias_ + from}});
       }
     });
@@ -62,6 +63,9 @@ class Linear {
                             Area area, CacheHints<T> hints = {}) const {
     const Rows<T> a{input[area.row], input.stride}, c{output[area.row], output.stride};
     hints.weights = blocks_ * area.columns * depth_;
+    if constexpr (kMayRound) {
+      if (integers_) return apply_integers(kernels, a, c, adds, area, hints);
+    }
     if (area.columns == units_ && all_columns_) {
       return kernels.multiply({area.rows, all_columns_, depth_, a, matrix_, c,
                                adds ? c : Rows<T>{bias_}, false, hints});
@@ -104,17 +108,59 @@ class Linear {
 
  private:
   static constexpr Index kPackCost = 4, kGatherCost = 64;  // multiply-adds per element
+  static constexpr bool kMayRound = std::is_same_v<T, float>;
 
-  // The extra row keeps strips out of each other's cache sets.
+  void choose_integers(const Executor<T>& executor, Arena& arena) {
+    const IntegerKernels* integers = executor.kernels.integers;
+    const Index columns = blocks_ * units_;
+    if (!integers || depth_ < kMinIntegerDepth || columns < kMinIntegerColumns) return;
+    if constexpr (kMayRound) {
+      if (integers->balance) {
+        float* balance = arena.array<float>(depth_);
+        executor.tile(1, depth_, columns * kPackCost, [&](Area area) {
+          integers->balance(matrix_.from(area.column, 0, executor.kernels.lanes), area.columns,
+                            columns, balance + area.column);
+        });
+        if (!is_balanced(balance, depth_)) return;
+        balance_ = balance;
+      }
+    }
+    integers_ = integers;
+  }
+
+  // An odd number of rows keeps strips out of each other's cache sets.
   Matrix<T> empty_strips(const Kernels<T>& kernels, Index columns, Arena& arena) const {
-    const Index depth = kernels.packed_layout == Matrix<T>::kPairs ? ceil_div(depth_, 2) : depth_;
+    const auto layout = integers_ ? Matrix<T>::kIntegers : kernels.packed_layout;
+    Index rows = layout == Matrix<T>::kStrips ? depth_ : ceil_div(depth_, kernels.per_element());
+    if (integers_) rows += ceil_div(rows, kDepthBlock) * kScaleElements;
     const Rows<T> strips =
-        arena.rows<T>(ceil_div(columns, kernels.lanes), (depth + 1) * kernels.lanes);
-    return {strips.data, kernels.packed_layout, kernels.lanes, strips.stride};
+        arena.rows<T>(ceil_div(columns, kernels.lanes), (rows | 1) * kernels.lanes);
+    return {strips.data, layout, kernels.lanes, strips.stride};
+  }
+
+  void pack_columns(const Kernels<T>& kernels, Matrix<T> to, Matrix<T> from, Index columns) const {
+    if constexpr (kMayRound) {
+      if (integers_) return integers_->pack(to, from, depth_, columns, balance_);
+    }
+    kernels.pack(to, from, depth_, columns);
+  }
+
+  void apply_integers(const Kernels<T>& kernels, Rows<T> a, Rows<T> output, bool adds, Area area,
+                      const CacheHints<T>& hints) const {
+    const bool whole = area.columns == units_;
+    const Index columns = whole ? all_columns_ : exact_ ? area.columns : kernels.pad(area.columns);
+    const Rows<T> c = output.from(0, area.column);
+    integers_->multiply({{area.rows, columns, depth_, a, matrix_.from(0, area.column, kernels.lanes),
+                          c, adds ? c : Rows<T>{bias_}.from(0, area.column), false, hints},
+                         balance_,
+                         whole ? 1 : blocks_,
+                         pitch_});
   }
 
   Matrix<T> matrix_;
   T* bias_ = nullptr;
+  const IntegerKernels* integers_ = nullptr;  // if the matrix is packed for them
+  const float* balance_ = nullptr;
   int blocks_ = 0;
   bool exact_ = false;
   Index units_ = 0, depth_ = 0;

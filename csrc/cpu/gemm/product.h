@@ -5,11 +5,17 @@
 
 namespace fastrnn::cpu {
 
+// A panel of b, one tile wide and this many elements deep, is reused by every row tile of a block.
+inline constexpr Index kDepthBlock = 256;
+// In integers, this many elements follow each block of depth, and say what the integers stand for.
+inline constexpr Index kScaleElements = 2;
+
 // The right-hand side of a product, [depth, columns].
 template <class T>
 struct Matrix {
   enum Layout {
     kStrips,      // (k, n) is at k * stride + n / lanes * strip_stride + n % lanes; padded
+    kIntegers,    // strips in which each element holds several k: see rounding_kernel.h
     kPairs,       // strips in which each element holds k and k + 1, rounded to bfloat16
     kRowMajor,    // (k, n) is at k * stride + n
     kColumnMajor  // (k, n) is at n * stride + k
@@ -18,7 +24,7 @@ struct Matrix {
   Layout layout = kStrips;
   Index stride = 0, strip_stride = 0;
 
-  // In strips, n must be a whole number of vectors, and in pairs k must be even.
+  // In strips, n must be a whole number of vectors. In pairs k must be even, and in integers 0.
   FASTRNN_INLINE Matrix from(Index k, Index n, Index lanes) const {
     Index offset = layout == kColumnMajor ? n * stride + k : k * stride + n;
     if (layout <= kPairs) {
@@ -49,6 +55,24 @@ struct Product {
   bool transposed = false;
   CacheHints<T> hints = {};
 };
+
+// A product whose b is packed as integers. It is repeated for `blocks` runs of columns, which lie
+// `pitch` apart in b, c and the addend, so that a is rounded only once.
+struct IntegerProduct : Product<float> {
+  const float* balance;  // if given, what each of b's rows was divided by
+  int blocks = 1;
+  Index pitch = 0;
+};
+
+// Shallower or narrower weights stay in float32: rounding a would cost more than it saves.
+inline constexpr Index kMinIntegerDepth = 32, kMinIntegerColumns = 96;
+
+// Whether no row of some weights has ruled integers out.
+FASTRNN_INLINE bool is_balanced(const float* balance, Index depth) {
+  bool all = true;
+  for (Index k = 0; k < depth; ++k) all &= balance[k] == balance[k];
+  return all;
+}
 
 // sums = the column sums of a, times b element by element if given, plus what sums held if `add` is
 // set.

@@ -10,12 +10,38 @@ namespace {
 // Two multiply-add units with a latency of four cycles need this many independent sums.
 constexpr int kSumsInFlight = 8;
 constexpr int kMaxTileRows = 8;  // each row of a takes an address register
-constexpr int kTileVectors = kRegisters == 32 ? 4 : kRegisters == 16 ? 3 : 2;
 constexpr int kSingleRowVectors = kSumsInFlight;
 
+// Products in the operands' own precision. Other number formats override what differs.
+struct Exact {
+  static constexpr Index kPerElement = 1;    // steps of depth in one element of an operand
+  static constexpr int kSpareRegisters = 0;  // that multiply_add needs
+
+  template <class V>
+  static FASTRNN_INLINE V multiply_add(V sum, V a, V b) {
+    return sum + a * b;
+  }
+  template <class V>
+  static FASTRNN_INLINE V add(V sum, V other) {
+    return sum + other;
+  }
+  // What a finished sum stands for. The operands start after their last element.
+  template <class V, class T>
+  static FASTRNN_INLINE V value(V sum, Rows<const T>, Rows<const T>) {
+    return sum;
+  }
+};
+
+template <class Format = Exact>
+constexpr int kTileVectors = kRegisters == 32                              ? 4
+                             : kRegisters - Format::kSpareRegisters == 16 ? 3
+                                                                           : 2;
+
 // Beside the sums, registers hold one vector of b per strip and one element of a.
+template <class Format = Exact>
 constexpr int tile_rows(int vectors) {
-  return vectors > kTileVectors ? 1 : smaller(kMaxTileRows, (kRegisters - vectors - 1) / vectors);
+  const int room = kRegisters - Format::kSpareRegisters - vectors - 1;
+  return vectors > kTileVectors<Format> ? 1 : smaller(kMaxTileRows, room / vectors);
 }
 
 template <class T>
@@ -30,7 +56,6 @@ struct Tile {
   Index last_lanes;  // columns in the last vector
 };
 
-// Format::multiply_add(sum, a, b) is the one instruction that differs between number formats.
 template <class Format, class T, int kRows, int kVectors>
 void multiply_tile(const Tile<T>& tile) {
   // Small tiles keep several sets of sums, which take turns along the depth.
@@ -78,7 +103,8 @@ void multiply_tile(const Tile<T>& tile) {
   for (int set = kSets - 1; set > 0; --set) {
     FASTRNN_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i) {
-      sums[(set - 1) / 2][i / kVectors][i % kVectors] += sums[set][i / kVectors][i % kVectors];
+      Vec<T>& sum = sums[(set - 1) / 2][i / kVectors][i % kVectors];
+      sum = Format::add(sum, sums[set][i / kVectors][i % kVectors]);
     }
   }
 
@@ -92,7 +118,8 @@ void multiply_tile(const Tile<T>& tile) {
       FASTRNN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Index n = v + 1 < kVectors ? kLanes<T> : last_lanes;
-        Vec<T> sum = sums[0][r][v];
+        Vec<T> sum = Format::value(sums[0][r][v], Rows<const T>{a + r * a_row, tile.a_depth_stride},
+                                   Rows<const T>{b + v * b_strip, kLanes<T>});
         if (add) sum += load(addend.data + v * kLanes<T>, n);
         store(c.data + v * kLanes<T>, sum, n);
       }
@@ -117,7 +144,7 @@ struct TileTable {
   template <int kShape = 0>
   constexpr void fill() {
     constexpr int kVectors = kShape / kMaxTileRows + 1, kRows = kShape % kMaxTileRows + 1;
-    if constexpr (kRows <= tile_rows(kVectors)) {
+    if constexpr (kRows <= tile_rows<Format>(kVectors)) {
       at[kVectors - 1][kRows - 1] = multiply_tile<Format, T, kRows, kVectors>;
     }
     if constexpr (kShape + 1 < kSingleRowVectors * kMaxTileRows) fill<kShape + 1>();

@@ -139,7 +139,7 @@ void run_loss(const LossProblem& problem) {
 // Logits exist for one chunk of live positions at a time, and turn into their gradient in place.
 template <class T>
 void run_linear_loss(const LinearLossProblem& problem) {
-  const Kernels<T>& kernels = current_kernels<T>();
+  const Kernels<T>& kernels = kernels_for<T>(problem.precision, problem.width);
   const Index classes = problem.criterion.classes, width = problem.width;
   Arena arena;
   const LivePositions<T> live(problem.criterion, arena);

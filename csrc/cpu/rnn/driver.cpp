@@ -17,8 +17,8 @@ struct FrozenWeights : Frozen {
   Arena arena{Arena::kLasting};
   std::vector<Weights<T>> sweeps;
 
-  FrozenWeights(const Stack& stack, std::span<const Dense> params)
-      : kernels(kernels_for<T>(stack)) {
+  FrozenWeights(const Stack& stack, std::span<const Dense> params, Precision precision)
+      : kernels(kernels_for<T>(precision, stack.first.units)) {
     Team alone;
     const Executor<T> executor(kernels, alone, Plan{.threads = 1});
     const std::size_t each = stack.first.params.size();
@@ -228,9 +228,9 @@ void run_backward(const Stack& stack, const Problem& problem) {
 
 }  // namespace
 
-std::unique_ptr<Frozen> freeze(const Stack& stack, std::span<const Dense> params) {
+std::unique_ptr<Frozen> freeze(const Stack& stack, std::span<const Dense> params, Precision precision) {
   return visit_float(stack.compute_type(), [&]<class T>(T) -> std::unique_ptr<Frozen> {
-    return std::make_unique<FrozenWeights<T>>(stack, params);
+    return std::make_unique<FrozenWeights<T>>(stack, params, precision);
   });
 }
 

@@ -26,19 +26,22 @@ const Kernels<T>& current_kernels() {
   }
 }
 
-// Float32 kernels whose products round their operands to bfloat16, or null if the current set and
-// this processor have no instruction for that.
-const Kernels<float>* bf16_kernels();
+// The current set's fastest float32 kernels whose products are at least that precise.
+const Kernels<float>& rounding_kernels(Precision precision);
+
+// For products of about that depth.
+template <class T>
+const Kernels<T>& kernels_for(Precision precision, Index depth) {
+  if constexpr (std::is_same_v<T, float>) {
+    // In narrower layers, rounding takes longer than the products that it would speed up.
+    if (precision != Precision::kHighest && depth >= 32) return rounding_kernels(precision);
+  }
+  return current_kernels<T>();
+}
 
 template <class T>
 const Kernels<T>& kernels_for(const Stack& stack) {
-  if constexpr (std::is_same_v<T, float>) {
-    // In narrower layers, rounding takes longer than the products that it would speed up.
-    if (stack.precision == Precision::kBf16 && stack.first.units >= 32 && bf16_kernels()) {
-      return *bf16_kernels();
-    }
-  }
-  return current_kernels<T>();
+  return kernels_for<T>(stack.precision, stack.first.units);
 }
 
 // The multiply-add peak of the current set on the current threads, in GFLOP/s.

@@ -32,6 +32,15 @@ struct Softmax {
 
 enum class Function { kExp, kLog, kSigmoid, kTanh };
 
+// Float32 products on weights that are packed as integers: see gemm/integer_kernel.h.
+struct IntegerKernels {
+  Index per_element = 0;
+  void (*pack)(const Matrix<float>& to, const Matrix<float>& from, Index depth, Index columns,
+               const float* balance);
+  void (*multiply)(const IntegerProduct&);
+  void (*balance)(const Matrix<float>& from, Index depth, Index columns, float* balance) = nullptr;
+};
+
 template <class T>
 struct Kernels {
   Index lanes;
@@ -48,6 +57,7 @@ struct Kernels {
   double (*burn)(Index rounds);
   StageKernel<T> stages[Stages::kSize][2];  // with the standard functions, and the general ones
   typename Matrix<T>::Layout packed_layout = Matrix<T>::kStrips;  // what multiply likes best
+  const IntegerKernels* integers = nullptr;  // for the weights that suit them
   Index stack_bytes = 192 << 10;  // enough for any call, most of it for multiply's panels
   // y = function(x), for measuring its error.
   void (*evaluate)(Function, const T* x, T* y, Index count) = nullptr;
@@ -59,6 +69,10 @@ struct Kernels {
     return padded * sizeof(T) % 512 ? padded : padded + kCacheLine / Index(sizeof(T));
   }
   Index pad(Index n) const { return (n + lanes - 1) & -lanes; }
+  // The weights that one element holds, once they are packed.
+  Index per_element() const {
+    return integers ? integers->per_element : packed_layout == Matrix<T>::kPairs ? 2 : 1;
+  }
   // Scratch rows as the right-hand side of a product.
   Matrix<T> operand(Rows<T> rows) const {
     return {rows.data, Matrix<T>::kStrips, rows.stride, lanes};
@@ -70,9 +84,15 @@ struct KernelTable {
   Kernels<double> float64;
 };
 
+struct IntegerTable {
+  IntegerKernels int16, int8;
+  void (*multiply_int16)(const Product<float>&);  // replaces multiply
+};
+
 // What replaces AVX-512's float32 pack and multiply where operands may be rounded to bfloat16.
 void pack_bf16(const Matrix<float>& to, const Matrix<float>& from, Index depth, Index columns);
 void multiply_bf16(const Product<float>& job);
 extern const KernelTable kTable_avx512, kTable_avx2, kTable_baseline;
+extern const IntegerTable kTable_avx512_vnni, kTable_avx_vnni, kTable_avx2_integers, kTable_dotprod;
 
 }  // namespace fastrnn::cpu

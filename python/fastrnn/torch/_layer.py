@@ -70,7 +70,7 @@ class Layer:
         declines: bool = False,
     ) -> None:
         self.description, self.single_step, self.declines = description, single_step, declines
-        self.backend, self.dtype = backend_of(device), dtype
+        self.backend, self.dtype, self.precision = backend_of(device), dtype, precision
         self.like_torch = not extras_of(description)
         own = {
             "dtype": str(dtype).removeprefix("torch."),
@@ -85,11 +85,11 @@ class Layer:
         self.label = f"fastrnn::{description.cell}{'_cell' * single_step}"
         self.backward_label = f"{self.label}_backward"
 
-    def frozen(self, params: Tensors) -> "Layer":
-        """A copy that runs on these weights, packed."""
+    def frozen(self, params: Tensors, precision: str | None) -> "Layer":
+        """A copy that runs on these weights, packed, and in that precision if one is given."""
         frozen = copy.copy(self)
         if self.backend.is_host:  # a GPU's packing depends on the batch
-            frozen.native = self.native.frozen(_dense(params), self.backend)
+            frozen.native = self.native.frozen(_dense(params), precision or self.precision, self.backend)
         return frozen
 
     def forward(

@@ -11,11 +11,13 @@ class Packing:
     """They suit one processor, so a copy or a pickle starts without them."""
 
     def __init__(self, precision: str | None) -> None:
-        self.precision = precision
+        self._chosen = precision
+        # For calls that cannot use the packed weights.
+        self.precision = None if precision == "int8" else precision
         self._current: tuple[object, Layer, Tensors] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Packing, (self.precision,)
+        return Packing, (self._chosen,)
 
     def choose(self, layer: Layer, weights: Tensors, *inputs: Tensor | None) -> Layer:
         """`layer` with the weights packed, if that is safe."""
@@ -31,7 +33,8 @@ class Packing:
             return layer
         if (current := self._current) is None or current[0] != stamp:
             held = [weight.detach() for weight in weights]  # so that nothing else gets their memory
-            chosen = layer if any(map(Tensor.is_inference, weights)) else layer.frozen(weights)
+            unseen = any(map(Tensor.is_inference, weights))
+            chosen = layer if unseen else layer.frozen(weights, self._chosen)
             current = self._current = stamp, chosen, held
         return current[1]
 

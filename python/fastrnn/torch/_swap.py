@@ -47,11 +47,12 @@ def freeze(model: Model, precision: str | None = None) -> Model:
 
     >>> served = fastrnn.torch.freeze(model)
 
-    It is in eval mode, and its parameters need no gradients. `precision` is "highest", "tf32" or
-    "bf16"; None follows PyTorch's settings. An edit of the copy through `.data` goes unseen.
+    It is in eval mode, and its parameters need no gradients. `precision` is "highest", "tf32",
+    "bf16" or "int8"; None follows PyTorch's settings. An edit of the copy through `.data` goes
+    unseen.
     """
     if precision is not None:
-        _options.choice("precision", precision, _options.PRECISIONS)
+        _options.choice("precision", precision, _options.FROZEN_PRECISIONS)
     with torch.inference_mode(False), torch.no_grad():
         frozen = copy.deepcopy(model, _computed_weights(model)).eval()
         for module in list(frozen.modules()):
