@@ -22,7 +22,7 @@ from .rows import (
     WholeJob,
     WithOption,
 )
-from .suites import BF16_SUITES, JOB_SUITES, SUITES, Contender, Suite
+from .suites import JOB_SUITES, ROUNDED_SUITES, SUITES, Contender, Suite
 from .worker import ISA_CAPS
 
 
@@ -63,7 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", nargs="*", metavar="NAME", help="default: all; with no name, fastrnn alone")
     add("--threads", type=_positive(int), default=usable_cpus(), help="default: all usable CPUs")
     add("--dtype", choices=("float32", "float64"), default="float32")
-    add("--precision", choices=("highest", "bf16"), default="highest", help="for train and infer")
+    add(
+        "--precision",
+        choices=("highest", "tf32", "bf16", "int8"),
+        default="highest",
+        help="for train and infer",
+    )
     add("--isa", choices=ISA_CAPS, help="cap every contender's instruction set")
     add("--scaling", action="store_true", help="against fastrnn on one thread, not the peers")
     add("--all-variants", action="store_true", help="time each in full, with no screening (slow)")
@@ -112,10 +117,12 @@ def _require_known(option: str, names: Sequence[str], known: Collection[str]) ->
 
 def _suite(options: argparse.Namespace) -> Suite:
     suite = SUITES[options.suite]
-    if options.precision == "bf16":
-        if options.suite not in BF16_SUITES or options.dtype != "float32":
-            raise ValueError("--precision applies only to the train and infer suites, in float32")
-        suite = BF16_SUITES[options.suite]
+    if options.precision != "highest":
+        if (options.suite, options.precision) not in ROUNDED_SUITES or options.dtype != "float32":
+            raise ValueError(
+                "--precision applies only to infer and, but for int8, train, in float32"
+            )
+        suite = ROUNDED_SUITES[options.suite, options.precision]
     if options.framework:
         if options.suite != "jobs":
             raise ValueError("--framework applies only to the jobs suite")

@@ -234,14 +234,24 @@ JOB_SUITES = {
 }
 
 
-def _in_bf16(name: str, *peers: str) -> Suite:
+def _rounded(name: str, precision: str, *peers: str, theirs: str = "") -> Suite:
+    """The peers run in `theirs`, if they lack the precision."""
     return replace(
         SUITES[name],
-        title=f"{SUITES[name].title} with bfloat16 products",
-        contenders=_against(f"{name}_bf16", *peers),
+        title=f"{SUITES[name].title} with {precision} products",
+        contenders=(
+            _ours("ours", f"{name}_{precision}"),
+            *_against(f"{name}_{theirs or precision}", *peers)[1:],
+        ),
         baseline="float32",
-        exact=_against(f"{name}_float64")[0].function,
+        exact=_ours("ours", f"{name}_float64").function,
     )
 
 
-BF16_SUITES = {"train": _in_bf16("train", "torch"), "infer": _in_bf16("infer", "torch", "openvino")}
+ROUNDED_SUITES = {
+    ("train", "tf32"): _rounded("train", "tf32", "torch", theirs="bf16"),
+    ("train", "bf16"): _rounded("train", "bf16", "torch"),
+    ("infer", "tf32"): _rounded("infer", "tf32", "torch", "openvino", theirs="bf16"),
+    ("infer", "bf16"): _rounded("infer", "bf16", "torch", "openvino"),
+    ("infer", "int8"): _rounded("infer", "int8", "torch", "onnxruntime"),
+}

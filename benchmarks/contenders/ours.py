@@ -78,25 +78,25 @@ def with_option(row: WithOption, inputs: Arrays, threads: int) -> Job:
     return replace(job, baseline=train(row.plain, inputs, threads).run)
 
 
-def infer(row: Recurrent, inputs: Arrays, threads: int, **options: Any) -> Job:
+def infer(row: Recurrent, inputs: Arrays, threads: int, precision: str | None = None) -> Job:
     fastrnn.set_num_threads(threads)
-    frozen, x, state = (
-        build_layer(row, inputs, **options).freeze(),
-        inputs["x"],
-        state_of(row, inputs),
-    )
+    frozen = build_layer(row, inputs).freeze(precision)
+    x, state = inputs["x"], state_of(row, inputs)
     return Job(lambda: frozen(x, state), lambda out: outputs(row, *out))
 
 
-def _bf16(job: Callable[..., Job], *arguments: Any) -> Job:
-    return replace(job(*arguments, precision="bf16"), baseline=job(*arguments).run)
+def _rounded(job: Callable[..., Job], precision: str, *arguments: Any) -> Job:
+    return replace(job(*arguments, precision=precision), baseline=job(*arguments).run)
 
 
 def _float64(job: Callable[..., Job], row: Recurrent, inputs: Arrays, threads: int) -> Job:
     return job(row, {name: value.astype("float64") for name, value in inputs.items()}, threads)
 
 
-train_bf16, infer_bf16 = partial(_bf16, train), partial(_bf16, infer)
+train_tf32, train_bf16 = (partial(_rounded, train, name) for name in ("tf32", "bf16"))
+infer_tf32, infer_bf16, infer_int8 = (
+    partial(_rounded, infer, name) for name in ("tf32", "bf16", "int8")
+)
 train_float64, infer_float64 = partial(_float64, train), partial(_float64, infer)
 
 

@@ -89,9 +89,11 @@ def packed(row: Ragged, inputs: Arrays, threads: int, swap: Swap = unchanged) ->
     return Job(run, lambda out: {**_outputs(row, *out[:2]), **gradients(leaves, out[2])})
 
 
-def infer(row: Recurrent, inputs: Arrays, threads: int, dtype: Any = None) -> Job:
+def infer(
+    row: Recurrent, inputs: Arrays, threads: int, swap: Swap = unchanged, dtype: Any = None
+) -> Job:
     torch.set_num_threads(threads)
-    module = build_module(row, inputs).to(dtype=dtype).eval()
+    module = swap(build_module(row, inputs).to(dtype=dtype).eval())
     x, state = _time_major(inputs["x"], dtype), _state(row, inputs, dtype)
 
     def run() -> Any:
@@ -102,6 +104,13 @@ def infer(row: Recurrent, inputs: Arrays, threads: int, dtype: Any = None) -> Jo
 
 
 train_bf16, infer_bf16 = partial(train, dtype=torch.bfloat16), partial(infer, dtype=torch.bfloat16)
+
+
+def infer_int8(row: Recurrent, inputs: Arrays, threads: int) -> Job:
+    if row.cell == "rnn":
+        raise Unsupported("quantize_dynamic leaves nn.RNN as it is")
+    quantise = torch.ao.quantization.quantize_dynamic
+    return infer(row, inputs, threads, lambda module: quantise(torch.nn.Sequential(module))[0])
 
 
 def _loss_job(function: Callable[..., Any], names: list[str], inputs: Arrays, threads: int) -> Job:

@@ -44,6 +44,7 @@ struct Options {
     if (pass >= kLoss) {
       read("ignore_index", loss.ignore_index), read("label_smoothing", loss.label_smoothing);
       read("time_major", loss.time_major), read("reduction", loss.reduction);
+      read("precision", loss.precision);
     } else {
       api::Description description;
       description.for_each_option(read);

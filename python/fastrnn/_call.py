@@ -52,7 +52,9 @@ class NativeLayer(Protocol):
     ) -> list[A | None]:
         """The parameters' gradients, from what several backward calls returned. Only on the CPU."""
 
-    def frozen(self, params: dict[str, A] | tuple[A, ...], precision: str, device: Device[A], /) -> "NativeLayer":
+    def frozen(
+        self, params: dict[str, A] | tuple[A, ...], precision: str, device: Device[A], /
+    ) -> "NativeLayer":
         """Only on the CPU."""
 
     def forward(

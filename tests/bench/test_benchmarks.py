@@ -41,10 +41,9 @@ from benchmarks.rows import (
     WholeJob,
     WithOption,
 )
-from benchmarks.suites import BF16_SUITES, JOB_SUITES, SUITES, Contender, missing
+from benchmarks.suites import JOB_SUITES, ROUNDED_SUITES, SUITES, Contender, missing
 from benchmarks.variants import Variant
-from devices import has_bf16_products
-from helpers import HOST
+from devices import has_integer_products
 
 QUICK = ["--budget", "0.001"]
 needs_glibc = pytest.mark.skipif(not allocators.GLIBC, reason="needs glibc")
@@ -265,9 +264,10 @@ def test_each_option_changes_the_results_and_its_baseline_is_the_plain_layer(opt
     assert row.forward_flops == pytest.approx(live * row.plain.forward_flops)
 
 
-@pytest.mark.parametrize("name", BF16_SUITES)
-def test_bf16_is_measured_against_float64(name, processes):
-    suite, row = BF16_SUITES[name], Recurrent("tiny", "lstm", 4, 3, 32, 32)  # Narrower is float32.
+@pytest.mark.parametrize(("name", "precision"), ROUNDED_SUITES)
+def test_rounded_products_are_measured_against_float64(name, precision, processes):
+    suite = ROUNDED_SUITES[name, precision]
+    row = Recurrent("tiny", "lstm", 4, 3, 32, 32)  # Narrower is float32.
     settings = runner.Settings(1, "float32", 0.001)
     (result,) = runner.run(suite, suite.contenders[:1], [row], settings)
     assert result.outcomes["fastrnn"].baseline_seconds
@@ -277,9 +277,9 @@ def test_bf16_is_measured_against_float64(name, processes):
         for peer in suite.contenders[1:]
         if not missing(peer.packages)
     }
-    assert all(0 < error < 0.03 for error in errors.values()), errors
+    assert all(0 < error < 0.05 for error in errors.values()), errors
     assert errors["torch"] > 1e-4
-    assert (errors["fastrnn"] > 1e-4) == has_bf16_products(HOST)
+    assert (errors["fastrnn"] > 2e-6) == has_integer_products(precision)
 
 
 @needs_glibc
@@ -375,6 +375,7 @@ def test_random_shapes_repeat_and_stay_in_bounds(seed):
         "--options zoneout",
         "--options return_cells --cells gru --seed 0 options",
         "--precision bf16 loss",
+        "--precision int8 train",
         "--precision bf16 --dtype float64",
         "--shape 1,2,3,4,5 --seed 0 jobs",
         "--dtype float64 jobs",

@@ -1,6 +1,8 @@
 """The CUDA back end under test: on the emulator, and on a GPU if there is one."""
 
+import ctypes
 import functools
+import platform
 import sys
 from pathlib import Path
 
@@ -77,3 +79,11 @@ def has_bf16_products(backend):
         fastrnn.build_info()["isa"] == "avx512"
         and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
     )
+
+
+def has_integer_products(precision):
+    """Whether the current instruction set rounds to that precision, by the system's account."""
+    isa, flags = fastrnn.build_info()["isa"], Path("/proc/cpuinfo").read_text()
+    if platform.machine() == "aarch64":  # under QEMU, the file is the host's
+        return precision == "int8" and bool(ctypes.CDLL(None).getauxval(16) & 1 << 20)
+    return isa == "avx2" or (isa == "avx512" and "avx512_vnni" in flags)

@@ -15,7 +15,10 @@ from ._onnx_activations import read_activations
 from ._onnx_graph import Scope
 from ._weights import KINDS, ONNX_GATES, Weights, build_layer
 
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_INPUTS: tuple[str, ...] = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+# What ONNX Runtime's quantiser makes of an LSTM, and the inputs that it adds.
+_QUANTISED = "com.microsoft", "DynamicQuantizeLSTM"
+_INPUTS += ("W_scale", "W_zero_point", "R_scale", "R_zero_point")
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 
 
@@ -67,10 +70,17 @@ def _read_model(
         raise ValueError(f"cannot convert node {name!r}: {error}") from error
 
 
+def _kind(node: NodeProto) -> str:
+    """The standard operator that it computes, if any."""
+    if (node.domain, node.op_type) == _QUANTISED:
+        return "LSTM"
+    return node.op_type if node.domain in ("", "ai.onnx") else ""
+
+
 def _recurrent_nodes(root: Scope) -> dict[str, tuple[NodeProto, Scope]]:
     """The nodes by name. ONNX lets names be missing or repeated, so those get a number."""
     nodes = list(root.nodes(root.model.graph))
-    found = [(n, scope) for n, scope in nodes if n.op_type in KINDS and n.domain in ("", "ai.onnx")]
+    found = [(node, scope) for node, scope in nodes if _kind(node) in KINDS]
     if not found:
         variants = {f"{n.domain}.{n.op_type}" for n, _ in nodes if n.op_type.endswith(tuple(KINDS))}
         cause = (
@@ -88,7 +98,7 @@ def _recurrent_nodes(root: Scope) -> dict[str, tuple[NodeProto, Scope]]:
 
 
 def _read_node(node: NodeProto, scope: Scope, explicit_state: bool) -> Layer[Any]:
-    kind = node.op_type
+    kind = _kind(node)
     attributes = _attributes(node)
     inputs = {role: name for role, name in zip(_INPUTS, node.input, strict=False) if name}
     for role, name in inputs.items():
@@ -107,7 +117,9 @@ def _read_node(node: NodeProto, scope: Scope, explicit_state: bool) -> Layer[Any
         _refuse_stored_arguments(inputs, scope)
     if kind == "GRU":
         options["reset_after"] = bool(attributes.get("linear_before_reset"))
-    weights = _weights(kind, attributes, count, inputs, scope)
+    read = _stored if node.op_type == kind else _dequantised
+    w, r = read("W", inputs, scope), read("R", inputs, scope)
+    weights = _weights(kind, attributes, count, w, r, inputs, scope)
     if kind == "LSTM":
         options["peepholes"] = weights[0].weight_ch is not None
     return build_layer(kind, ONNX_GATES[kind], [weights], **options)
@@ -115,7 +127,7 @@ def _read_node(node: NodeProto, scope: Scope, explicit_state: bool) -> Layer[Any
 
 def _attributes(node: NodeProto) -> dict[str, Any]:
     """A damaged name or type must not pass for an attribute that was left at its default."""
-    schema = onnx.defs.get_schema(node.op_type)
+    schema = onnx.defs.get_schema(_kind(node))
     types: dict[str, Any] = {name: attribute.type for name, attribute in schema.attributes.items()}
     types["output_sequence"] = AttributeProto.INT  # until opset 7
     for attribute in node.attribute:
@@ -129,6 +141,27 @@ def _stored(role: str, inputs: dict[str, str], scope: Scope) -> Array:
     if (value := scope.constant(name)) is None:
         raise ValueError(f"{role} must be stored in the model, but {name!r} needs run-time data")
     return value
+
+
+def _dequantised(role: str, inputs: dict[str, str], scope: Scope) -> Array:
+    """The integers are transposed, with a scale for each direction, or for each of its outputs."""
+    integers = _stored(role, inputs, scope)
+    scale, zero = (_stored(f"{role}_{part}", inputs, scope) for part in ("scale", "zero_point"))
+    if integers.ndim != 3 or integers.dtype not in ("int8", "uint8"):
+        raise ValueError(
+            f"{role} must be bytes with three axes, got {integers.dtype}{integers.shape}"
+        )
+    directions, _, outputs = integers.shape
+    if scale.shape != zero.shape or scale.shape not in ((directions,), (directions, outputs)):
+        raise ValueError(
+            f"{role}_scale and {role}_zero_point must have shape {(directions,)} or "
+            f"{(directions, outputs)}, got {scale.shape} and {zero.shape}"
+        )
+    shape = directions, -1, 1
+    weight: Array = (
+        integers.swapaxes(1, 2).astype("float32") - zero.reshape(shape)
+    ) * scale.reshape(shape)
+    return weight
 
 
 def _refuse_stored_arguments(inputs: dict[str, str], scope: Scope) -> None:
@@ -145,9 +178,14 @@ def _refuse_stored_arguments(inputs: dict[str, str], scope: Scope) -> None:
 
 
 def _weights(
-    kind: str, attributes: dict[str, Any], directions: int, inputs: dict[str, str], scope: Scope
+    kind: str,
+    attributes: dict[str, Any],
+    directions: int,
+    w: Array,
+    r: Array,
+    inputs: dict[str, str],
+    scope: Scope,
 ) -> list[Weights]:
-    w, r = _stored("W", inputs, scope), _stored("R", inputs, scope)
     b, p = (_stored(role, inputs, scope) if role in inputs else None for role in "BP")
     # Some exporters fill P with zeros where there are no peepholes. Ours writes only real ones.
     if p is not None and not p.any() and scope.model.producer_name != "fastrnn":

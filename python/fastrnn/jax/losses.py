@@ -30,7 +30,9 @@ def sequence_loss(
 
     >>> loss = fastrnn.jax.sequence_loss(logits, targets, lengths=lengths)
     """
-    return _loss({"logits": _arguments.floats("logits", logits)}, targets, weights, **options)
+    return _loss(
+        {"logits": _arguments.floats("logits", logits)}, targets, weights, "highest", **options
+    )
 
 
 def linear_sequence_loss(
@@ -47,15 +49,17 @@ def linear_sequence_loss(
 
     >>> loss = fastrnn.jax.linear_sequence_loss(y, weight, bias, targets)
     """
-    _options.choice("precision", precision, _options.PRECISIONS)  # only a GPU would round
+    precision = _options.choice("precision", precision, _options.PRECISIONS)
     matrix = _arguments.floats("weight", weight)
     scores = {"x": _arguments.floats("x", x, matrix.dtype), "weight": matrix}
     if bias is not None:
         scores["bias"] = _arguments.floats("bias", bias, matrix.dtype)
-    return _loss(scores, targets, weights, **options)
+    return _loss(scores, targets, weights, precision, **options)
 
 
-def _loss(scores: Inputs, targets: object, weights: object, /, **options: Any) -> Array:
+def _loss(
+    scores: Inputs, targets: object, weights: object, precision: str, /, **options: Any
+) -> Array:
     inputs = {**scores, "targets": _arguments.integers("targets", targets)}
     if weights is not None:
         inputs["weights"] = _arguments.floats("weights", weights)
@@ -63,7 +67,9 @@ def _loss(scores: Inputs, targets: object, weights: object, /, **options: Any) -
         inputs["lengths"] = _arguments.integers("lengths", lengths)
     ignore_index, smoothing, time_major, reduction = loss_settings(**options)
     reduction = _options.choice("reduction", reduction, _REDUCTIONS)
-    return _primitives.run(_Loss(ignore_index, smoothing, time_major, reduction), inputs)[0]
+    return _primitives.run(
+        _Loss(ignore_index, smoothing, time_major, reduction, precision), inputs
+    )[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +84,7 @@ class _Loss:
     label_smoothing: float
     time_major: bool
     reduction: str
+    precision: str
     plain = None
 
     def forward(self, inputs: Inputs, wanted: Names) -> tuple[list[Array], list[Array]]:

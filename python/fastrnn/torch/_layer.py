@@ -89,7 +89,9 @@ class Layer:
         """A copy that runs on these weights, packed, and in that precision if one is given."""
         frozen = copy.copy(self)
         if self.backend.is_host:  # a GPU's packing depends on the batch
-            frozen.native = self.native.frozen(_dense(params), precision or self.precision, self.backend)
+            frozen.native = self.native.frozen(
+                _dense(params), precision or self.precision, self.backend
+            )
         return frozen
 
     def forward(

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _options
 from . import _private
 from ._arguments import as_tensor, check_floats
-from ._backend import Cuda, can_run_on
+from ._backend import can_run_on, kind_of
 from ._loss import cross_entropy
 
 if TYPE_CHECKING:
@@ -57,8 +57,8 @@ def linear_sequence_loss(
 
     >>> loss = fastrnn.torch.linear_sequence_loss(output, head.weight, head.bias, targets)
 
-    `precision` is how far a GPU may round the operands of the products: "highest", "tf32" or
-    "bf16". None follows autocast, half weights and `torch.backends.cuda.matmul.fp32_precision`.
+    `precision` is how far the operands of the products may be rounded: "highest", "tf32" or "bf16".
+    None follows autocast, half weights and PyTorch's `fp32_precision` for matrix products.
     """
     check_floats("x", x)
     check_floats("weight", weight)
@@ -70,18 +70,16 @@ def linear_sequence_loss(
 
 
 def _precision(weight: Tensor, chosen: str | None) -> str:
-    """Only a GPU rounds."""
-    dtype, kind = weight.dtype, weight.device.type
-    if dtype is torch.float64 or weight.is_cpu or weight.is_meta or not can_run_on(weight.device):
+    dtype, device = weight.dtype, weight.device
+    if dtype is torch.float64 or weight.is_meta or not can_run_on(device):
         return "highest"
-    return chosen or _allowed(
-        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
-    )
+    casts = torch.is_autocast_enabled(device.type)
+    return chosen or _allowed(device, torch.get_autocast_dtype(device.type) if casts else dtype)
 
 
 @_private.constant_to_dynamo
-def _allowed(dtype: torch.dtype) -> str:
-    return Cuda.precision(dtype, operation="matmul")
+def _allowed(device: torch.device, dtype: torch.dtype) -> str:
+    return kind_of(device).precision(dtype, operation="matmul")
 
 
 def _loss(

@@ -1,0 +1,186 @@
+"""precision="tf32" on the CPU: 16-bit integers, held to the error of real TF32 rounding."""
+
+import numpy as np
+import pytest
+
+import fastrnn
+from devices import has_integer_products
+from fastrnn import reference
+from fastrnn.reference import _cells
+from helpers import HOST, assert_same, leaves, random_problem
+
+ALLOWED = 1.5
+norm = np.linalg.norm
+
+
+def tf32(array):
+    mantissa, exponent = np.frexp(array)
+    return np.ldexp(np.round(mantissa * 2**11), exponent - 11)
+
+
+def affine_in_tf32(params, name, v):
+    weight = tf32(params[f"weight_{name}"])
+
+    def backward(grads, da):
+        grads[f"bias_{name}"] += da.sum(axis=0)
+        grads[f"weight_{name}"] += tf32(da).T @ tf32(v)
+        return tf32(da) @ weight
+
+    return tf32(v) @ weight.T + params[f"bias_{name}"], backward
+
+
+def decades(low, high, count, rng):
+    return rng.permutation(np.logspace(low, high, count, dtype="float32"))
+
+
+def plain(params, x, dy, rng):
+    pass
+
+
+def small_features(params, x, dy, rng):
+    x *= decades(-6, 0, x.shape[2], rng)
+
+
+def features_with_fitting_weights(params, x, dy, rng):
+    scales = decades(-3, 3, x.shape[2], rng)
+    x *= scales
+    params["weight_ih_l0"] /= scales
+
+
+def one_hot(params, x, dy, rng):
+    x[...] = x == x.max(axis=2, keepdims=True)
+
+
+def sparse(params, x, dy, rng):
+    x *= rng.random(x.shape) < 0.03
+
+
+def rows_of_gradients(params, x, dy, rng):
+    dy *= decades(-12, 0, len(dy), rng)[:, None, None]
+
+
+def tiny_gradients(params, x, dy, rng):
+    dy *= 1e-24
+
+
+def features_where_gradients_have_faded(params, x, dy, rng):
+    dy[:, :-1], x[:, 1:, ::7] = 0, 0
+
+
+def units_that_learn_from_faint_rows(params, x, dy, rng):
+    params["weight_hh_l0"] *= 1e-6
+    dy[1:, :, :3], dy[0] = 0, dy[0] * 1e-3
+
+
+def outliers(params, x, dy, rng):
+    x[3, 2, 5], dy[5, 1, 7] = 30, 1e4
+
+
+def an_outlier_among_the_weights(params, x, dy, rng):
+    params["weight_ih_l0"][3, 4] = 1e4
+    x[..., 4] = 1
+
+
+def zero_rows(params, x, dy, rng):
+    x[::3], dy[::2], params["weight_ih_l0"][:, 9], params["weight_hh_l0"][11] = 0, 0, 0, 0
+
+
+CASES = [
+    *(plain, small_features, features_with_fitting_weights, one_hot, sparse, rows_of_gradients),
+    *(tiny_gradients, features_where_gradients_have_faded, units_that_learn_from_faint_rows),
+    *(outliers, an_outlier_among_the_weights, zero_rows),
+]
+
+
+def results(layer, x, dy):
+    y, _, tape = layer.forward(x)
+    grads = layer.backward(tape, dy)
+    return {"y": y, "dx": grads.x, **{k: v for k, v in grads.params.items() if v.ndim == 2}}
+
+
+def assert_within_tf32(name, ours, rounded, exact):
+    """Rows of the batch, and each row and column of a weight's gradient, stand alone."""
+    for axes in [0, 1] if exact.ndim == 2 else [(1, 2)]:
+        error, allowed, size = (norm(a, axis=axes) for a in (ours - exact, rounded - exact, exact))
+        # A line that hangs on a few values can be rounded well by luck, so all get the usual share.
+        usual = np.median((allowed / np.maximum(size, 1e-300))[size > 0])
+        worst = np.max(error / np.maximum(np.maximum(allowed, usual * size), 1e-300))
+        assert worst <= ALLOWED, (name, axes, worst)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("cell", ["lstm", "gru", "linear"])
+def test_the_error_is_within_that_of_tf32(cpu, cell, case, rng, monkeypatch):
+    fastrnn.set_num_threads(1)  # so that each product has enough positions to be rounded
+    kind, options = ("tanh", {"nonlinearity": "linear"}) if cell == "linear" else (cell, {})
+    layer = cpu.layer(kind, 131, 192, precision="tf32", **options)
+    x, dy = (rng.standard_normal((24, 12, width), "float32") for width in (131, 192))
+    case(layer.params, x, dy, rng)
+    ours, exact = results(layer, x, dy), results(reference.Layer(layer), x, dy)
+    monkeypatch.setattr(_cells, "_affine", affine_in_tf32)
+    rounded = results(reference.Layer(layer), x, dy)
+    for name in exact:
+        assert_within_tf32(name, ours[name], rounded[name], exact[name])
+
+
+def test_relu_states_are_within_tf32_too(cpu, rng, monkeypatch):
+    """Units that are far from the corner, where any rounding would make gradients jump."""
+    layer = cpu.layer("relu", 131, 192, precision="tf32")
+    layer.params["bias_ih_l0"][:] = rng.choice([-6, 6], 192)
+    layer.params["weight_hh_l0"] *= 0.1
+    x, dy = (rng.standard_normal((24, 12, width), "float32") for width in (131, 192))
+    ours, exact = results(layer, x, dy), results(reference.Layer(layer), x, dy)
+    monkeypatch.setattr(_cells, "_affine", affine_in_tf32)
+    rounded = results(reference.Layer(layer), x, dy)
+    for name in exact:
+        assert_within_tf32(name, ours[name], rounded[name], exact[name])
+
+
+@pytest.mark.parametrize("precision", ["highest", "tf32"])
+def test_each_product_rounds_if_and_only_if_it_may(cpu, precision, rng):
+    """Error bounds cannot show this: float32 meets them too."""
+    fastrnn.set_num_threads(1)
+    layer = cpu.layer("tanh", 128, 128, nonlinearity="linear", bias=False, precision=precision)
+    x, dy = rng.standard_normal((2, 256, 1, 128), "float32")
+    ours, exact = results(layer, x, dy), results(reference.Layer(layer), x, dy)
+    rounds = precision == "tf32" and has_integer_products("tf32")
+    for name in ("y", "dx", "weight_ih_l0"):
+        assert (norm(ours[name] - exact[name]) > 1e-5 * norm(exact[name])) == rounds, name
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize("cell", ["tanh", "lstm-projected", "gru", "gru-reset-before"])
+@pytest.mark.parametrize(("batch", "inputs", "hidden"), [(1, 515, 97), (101, 99, 147)])
+def test_odd_sizes_on_every_route(cpu, route, cell, batch, inputs, hidden):
+    layer = cpu.layer(cell, inputs, hidden, precision="tf32")
+    cpu.check(layer, random_problem(layer, batch, 5, "lengths"))
+
+
+def test_the_largest_sums_do_not_overflow(cpu):
+    layer = cpu.layer("relu", 1024, 96, bias=False, precision="tf32")
+    layer.params["weight_ih_l0"][:] = 1
+    np.testing.assert_allclose(layer.freeze()(np.ones((2, 1, 1024)))[0], 1024, rtol=1e-3)
+
+
+@pytest.mark.parametrize("where", ["x", "dy"])
+def test_a_nan_reaches_what_it_reaches_in_float32(cpu, where):
+    layer, exact = (cpu.layer("gru", 99, 97, precision=name) for name in ("tf32", "highest"))
+    problem = random_problem(layer, 60, 5)
+    problem[where][1, 2, 0] = np.nan
+    found, expected = (dict(leaves(HOST.run(each, **problem))) for each in (layer, exact))
+    assert_same(*({k: np.isnan(v) for k, v in run.items()} for run in (found, expected)))
+
+
+@pytest.mark.parametrize(("width", "classes"), [(128, 200), (520, 700)])
+def test_the_linear_loss_is_within_tf32(cpu, width, classes, rng):
+    x = rng.standard_normal((20, 13, width), "float32")
+    weight = rng.standard_normal((classes, width), "float32") * np.float32(width**-0.5)
+    targets = rng.integers(classes, size=x.shape[:2])
+    loss, grads = fastrnn.linear_sequence_loss_with_grad(x, weight, None, targets, precision="tf32")
+    exact_loss, exact = reference.linear_sequence_loss_with_grad(x, weight, None, targets)
+    _, dlogits = reference.sequence_loss_with_grad(tf32(x) @ tf32(weight).T, targets)
+    dweight = tf32(dlogits).reshape(-1, classes).T @ tf32(x).reshape(-1, width)
+    assert loss == pytest.approx(exact_loss, rel=2e-5)
+    assert_within_tf32("dx", grads.x, tf32(dlogits) @ tf32(weight), exact.x)
+    assert_within_tf32("dweight", grads.params["weight"], dweight, exact.params["weight"])
+    assert (norm(grads.x - exact.x) > 1e-5 * norm(exact.x)) == has_integer_products("tf32")
