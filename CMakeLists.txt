@@ -39,7 +39,8 @@ add_library(fastrnn_cpu STATIC
   csrc/cpu/runtime/memory.cpp
   csrc/cpu/runtime/plan.cpp
   csrc/cpu/runtime/team.cpp
-  csrc/cpu/runtime/workers.cpp)
+  csrc/cpu/runtime/workers.cpp
+  csrc/cpu/train/train.cpp)
 target_link_libraries(fastrnn_cpu PUBLIC fastrnn_common)
 
 # One object for each instruction set. The remaining arguments are its compiler flags.

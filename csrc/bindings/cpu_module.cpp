@@ -3,6 +3,7 @@
 #include "bindings/layer.h"
 #include "bindings/loss.h"
 #include "bindings/probes.h"
+#include "bindings/train.h"
 #include "bindings/xla.h"
 #include "cpu/backend.h"
 #include "cpu/runtime/isa.h"
@@ -85,6 +86,7 @@ PYBIND11_MODULE(_cpu, module) {
   translate_errors();
   define_layer<Cpu>(module);
   define_losses<Cpu>(module);
+  define_train(module);
   define_machine(module);
   define_probes<Layer<Cpu>>(module);
   module.attr("xla_handler") = py::capsule(reinterpret_cast<void*>(xla::handler));

@@ -5,6 +5,7 @@
 
 #include "cpu/gemm/product.h"
 #include "cpu/rnn/jobs.h"
+#include "cpu/train/jobs.h"
 
 namespace fastrnn::cpu {
 
@@ -51,6 +52,7 @@ struct Kernels {
   Index stack_bytes = 192 << 10;  // enough for any call, most of it for multiply's panels
   // y = function(x), for measuring its error.
   void (*evaluate)(Function, const T* x, T* y, Index count) = nullptr;
+  TrainKernels<T> train = {};
 
   // The stride for scratch rows of n elements: whole vectors, and never a multiple of 512 bytes,
   // which would crowd a column's elements into a few cache sets.

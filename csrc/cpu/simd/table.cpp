@@ -4,6 +4,7 @@
 #include "cpu/rnn/norm_kernel.h"
 #include "cpu/rnn/stage_kernel.h"
 #include "cpu/simd/hash.h"
+#include "cpu/train/train_kernel.h"
 
 namespace fastrnn::cpu {
 namespace {
@@ -18,6 +19,7 @@ constexpr Kernels<T> make_kernels() {
     variants[1] = run_stage<Stage, T, GeneralFunctions<Vec<T>, T>>;
   });
   kernels.evaluate = evaluate<T>;
+  kernels.train = kTrainKernels<T>;
   return kernels;
 }
 

@@ -11,7 +11,8 @@
     train.clip_grad_norm(grads, 1.0)
     optimiser.step(grads)
 
-The arithmetic uses only operations that dispatch on the kind of array, and reads no value back.
+On the host the arithmetic runs on the layers' threads. On a GPU it is CuPy's, and reads no value
+back.
 """
 
 from ._layers import Embedding, Linear

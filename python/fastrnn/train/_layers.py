@@ -11,7 +11,7 @@ from .._arrays import Array
 from .._gradients import Gradients
 from .._initial import glorot_uniform
 from .._params import Values
-from . import _sums
+from . import _operations, _sums
 from ._arguments import as_array, beside, device_of, shaped
 from ._fingerprint import fingerprint
 
@@ -74,8 +74,8 @@ class Linear(_Plain):
             raise ValueError(f"x has shape {x.shape}, expected [..., {in_size}]")
         with device_of(weight):
             # One large product, not one per batch row.
-            y: Array = x.astype(weight.dtype, copy=False).reshape(-1, in_size) @ weight.T
-            y += self.params["bias"]
+            rows = x.astype(weight.dtype, copy=False).reshape(-1, in_size)
+            y = _operations.product(rows, weight.T, self.params["bias"])
             return y.reshape(*x.shape[:-1], out_size)
 
     def forward(self, x: ArrayLike) -> tuple[Array, _Tape]:
@@ -85,7 +85,7 @@ class Linear(_Plain):
         """
         weight = self._checked_params()["weight"]
         with device_of(weight):
-            x = beside(weight, "x", x).astype(weight.dtype, order="C")
+            x = _operations.copy(beside(weight, "x", x), weight.dtype)
             y = self(x)
             if weight.size <= 256 + (x.size + y.size) // 16:
                 return y, _Tape(self, x, weight.copy())
@@ -103,7 +103,7 @@ class Linear(_Plain):
                 dy = _if_unchanged(tape, dy)
             dweight = _sums.sum_of_outer_products(dy, x.reshape(-1, in_size))
             params = {"weight": dweight, "bias": _sums.sum_of_rows(dy)}
-            return Gradients(params, (dy @ weight).reshape(x.shape), wrt=wrt)
+            return Gradients(params, _operations.product(dy, weight).reshape(x.shape), wrt=wrt)
 
 
 class Embedding(_Plain):
@@ -147,7 +147,7 @@ class Embedding(_Plain):
                 if outside.any():
                     raise ValueError(f"x holds {x[outside][0]}, expected 0 to {len(weight) - 1}")
                 tokens = _cupy.device_of(weight).put(tokens, blocking=False)
-                return weight.take(tokens, axis=0), _Tape(self, tokens)
+                return _operations.look_up(weight, tokens), _Tape(self, tokens)
             # Raising would mean waiting for the device.
             tokens *= ~outside
             y = np.where(outside[..., None], weight.dtype.type("nan"), weight.take(tokens, axis=0))

@@ -11,6 +11,7 @@ import numpy as np
 from .. import _arrays
 from .._arrays import Array
 from .._params import Parametrised
+from . import _operations
 from ._arguments import device_of, shaped
 
 
@@ -36,7 +37,7 @@ def clip_grad_norm(grads: Sequence[_HasParams], max_norm: float) -> Any:
         norm = np.sqrt(sum(_squared_norm_of_sum(*group) for group in groups))
         scale = 1 / np.maximum(norm / max_norm, 1)
         for grad in arrays.values():
-            grad *= scale.astype(grad.dtype)
+            _operations.scale(grad, scale)
     return norm
 
 
@@ -52,11 +53,9 @@ def _by_parameter(grads: Sequence[_HasParams]) -> list[list[Array]]:
 
 
 def _squared_norm_of_sum(total: Array, *others: Array) -> Any:
-    # Exploding gradients would overflow float32 squares. A BLAS dot product would leave its
-    # threads spinning on the cores that the next layer call needs.
     for other in others:
         total = np.add(total, other, dtype=np.float64)
-    return np.square(total, dtype=np.float64).sum()
+    return _operations.sum_of_squares(total)
 
 
 class _Optimiser(ABC):
@@ -129,13 +128,10 @@ class Adam(_Optimiser):
         mean, mean_square = averages
         # Both averages start at zero; dividing by these removes that bias.
         mean_weight, square_weight = (1 - beta**self.steps for beta in self.betas)
-        change = _root_mean_square(mean_square, grad, self.betas[1])
-        change += self.eps * math.sqrt(square_weight)
-        mean *= self.betas[0]
-        mean += grad  # the factor 1 - beta waits until below, which saves a pass
-        np.divide(mean, change, out=change)
-        change *= lr * (1 - self.betas[0]) * math.sqrt(square_weight) / mean_weight
-        param -= change
+        momentum, decay = self.betas
+        eps = self.eps * math.sqrt(square_weight)
+        rate = lr * (1 - momentum) * math.sqrt(square_weight) / mean_weight
+        _operations.update(param, grad, mean_square, mean, decay, momentum, eps, rate)
 
 
 class RMSProp(_Optimiser):
@@ -156,21 +152,7 @@ class RMSProp(_Optimiser):
         self.alpha = _number("alpha", alpha, below=1)
 
     def _update(self, param: Array, grad: Array, averages: list[Array], lr: float) -> None:
-        change = _root_mean_square(averages[0], grad, self.alpha)
-        change += self.eps
-        np.divide(grad, change, out=change)
-        change *= lr
-        param -= change
-
-
-def _root_mean_square(mean_square: Array, grad: Array, decay: float) -> Array:
-    """Add `grad` to its running mean square, and return the root in a new array."""
-    root = np.square(grad, out=np.empty_like(grad))
-    root *= 1 - decay
-    mean_square *= decay
-    mean_square += root
-    np.sqrt(mean_square, out=root)
-    return root
+        _operations.update(param, grad, averages[0], None, self.alpha, 0, self.eps, lr)
 
 
 def _zeros_like(array: Array) -> Array:

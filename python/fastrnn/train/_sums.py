@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _cupy
-from .._arrays import Array
+from .. import _cpu, _cupy
+from .._arrays import HOST, Array
+from ._operations import product
 
 _RUN = 256  # so many equal float32 terms, the worst case, lose a few parts in a million
 _CHUNK = 4096  # a product is fast only in long runs, and BLAS mostly keeps partial sums itself
@@ -28,33 +29,23 @@ def sum_of_rows(rows: Array) -> Any:
 def sum_of_outer_products(left: Array, right: Array) -> Array:
     """`left.T @ right`."""
     if len(left) <= _CHUNK:
-        return left.T @ right
-    products = (left[chunk].T @ right[chunk] for chunk in _chunks(len(left)))
+        return product(left.T, right)
+    products = (product(left[chunk].T, right[chunk]) for chunk in _chunks(len(left)))
     total: Array = next(products).astype(np.float64)
-    for product in products:
-        total += product
+    for term in products:
+        total += term
     return total.astype(left.dtype, copy=False)
 
 
 def sums_by_token(rows: Array, tokens: Array, like: Array) -> Array:
     """A table like `like`, whose row for a token is the sum of that token's `rows`."""
-    if len(rows) <= _RUN:
-        table = np.zeros_like(like)
-        np.add.at(table, tokens, rows)
-        return table
-    if _cupy.is_on_gpu(rows):  # finding the tokens in use would mean waiting for the device
-        table = np.zeros_like(like, dtype=np.float64)
-        np.add.at(table, tokens, rows.astype(np.float64, copy=False))
-        return table.astype(like.dtype, copy=False)
-    used, slots = np.unique(tokens, return_inverse=True)
-    width = rows.shape[1]
-    totals = np.zeros(len(used) * width)
-    for chunk in _chunks(len(rows)):  # add.at is fast only along one axis, and within one type
-        places = slots[chunk, None] * width + np.arange(width)
-        np.add.at(totals, places.ravel(), rows[chunk].astype(np.float64).ravel())
-    table = np.zeros_like(like)
-    table[used] = totals.reshape(-1, width)
-    return table
+    if not _cupy.is_on_gpu(rows):
+        dense = HOST.convert(rows, HOST.working_type(rows))
+        return _cpu.sums_by_token(dense, tokens, len(like)).astype(like.dtype, copy=False)
+    dtype = like.dtype if len(rows) <= _RUN else np.float64
+    table = np.zeros_like(like, dtype=dtype)
+    np.add.at(table, tokens, rows.astype(dtype, copy=False))
+    return table.astype(like.dtype, copy=False)
 
 
 def _chunks(count: int) -> Iterator[slice]:
