@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The tests' libraries have no builds for the newest Python.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
@@ -101,6 +102,7 @@ check-libraries: $(EITHER_STAMP)
 	$(BIN)/pip install --quiet -r tests/libraries/requirements.txt
 	$(BIN)/pytest -q -m libraries -rP tests/libraries
 
+gpu-check: PYTHON = python3
 gpu-check:
 	$(PYTHON) tests/programs/gpu_check.py $(PARTS)
 

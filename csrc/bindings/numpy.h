@@ -1,5 +1,4 @@
-// NumPy arrays as Arrays. They are read directly: that is quicker than DLPack, by which NumPy
-// before 2.1 cannot export a read-only array.
+// NumPy arrays as Arrays. They are read directly, which is quicker than DLPack.
 #pragma once
 
 #include <pybind11/numpy.h>

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy import ndarray
@@ -14,7 +14,7 @@ from ._device import FLOAT32, FLOAT64, Device, DType
 if TYPE_CHECKING:
     from ._call import Extension
 
-Array: TypeAlias = NDArray[Any]  # CuPy's arrays pass for NumPy's
+type Array = NDArray[Any]  # CuPy's arrays pass for NumPy's
 
 
 class NumPyLike(Device[Array]):

@@ -5,14 +5,14 @@ the order of `param_shapes`.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 from ._device import A, Device
 
-Results: TypeAlias = tuple[Any, Any, Any]  # their forms depend on the layer and the call
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
+type Results = tuple[Any, Any, Any]  # their forms depend on the layer and the call
+type Shapes = dict[str, tuple[int, ...]]
 # targets, weights, lengths, dloss, ignore_index, label_smoothing, time_major, reduction
-Criterion: TypeAlias = tuple[object, object, object, object, int, float, bool, str]
+type Criterion = tuple[object, object, object, object, int, float, bool, str]
 
 
 class Call(NamedTuple):

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
@@ -15,15 +15,13 @@ from ._device import DType
 if TYPE_CHECKING:
     from ._call import Extension
 
-T = TypeVar("T")
-
 
 def is_on_gpu(value: object) -> TypeGuard[Any]:
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(value, cupy.ndarray)
 
 
-def to_host(value: T) -> T:
+def to_host[T](value: T) -> T:
     """This waits for the device."""
     if not is_on_gpu(value):
         return value

@@ -4,14 +4,13 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias, TypedDict, TypeVar
+from typing import Any, Self, TypedDict
 
 from numpy.typing import DTypeLike
 
 from . import _options
 
-T = TypeVar("T")
-GateActivation: TypeAlias = str | tuple[str, float]
+type GateActivation = str | tuple[str, float]
 
 
 class Options(TypedDict, total=False):
@@ -32,7 +31,7 @@ class Options(TypedDict, total=False):
     seed: int | None
 
 
-def _option(default: T, check: Callable[[str, object], T], *cells: str) -> T:
+def _option[T](default: T, check: Callable[[str, object], T], *cells: str) -> T:
     """If `cells` are given, no other has the option."""
     return dataclasses.field(default=default, metadata={"check": check, "cells": cells})
 
@@ -82,7 +81,7 @@ class Description:
     peepholes: bool = _option(False, _options.flag, "lstm")
 
     @classmethod
-    def of(cls, cell: str, options: Mapping[str, object]) -> "Description":
+    def of(cls, cell: str, options: Mapping[str, object]) -> Self:
         """The options that are left out keep their defaults."""
         fields = _fields_of(cell)
         if unknown := options.keys() - fields.keys():

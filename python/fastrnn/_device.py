@@ -7,7 +7,7 @@ to check. It takes the device as its last argument, and `_cpu.pyi` and `_cuda.py
 
 from abc import abstractmethod
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from ._call import Extension
 
-DType: TypeAlias = np.dtype[Any]
+type DType = np.dtype[Any]
 A = TypeVar("A", NDArray[Any], "Tensor")
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)

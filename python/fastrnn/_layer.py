@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,8 +17,6 @@ from ._initial import initial_params
 from ._params import Values
 from ._runner import Runner, runner_of
 
-State = TypeVar("State")
-
 PICKLE_VERSION = 2  # 1 lacks some options, which keep their defaults
 
 
@@ -31,7 +29,7 @@ class Tape:
     _x_shape: tuple[int, ...] = field(repr=False)
     _call: Call = field(repr=False)
 
-    def __deepcopy__(self, memo: object = None) -> "Tape":
+    def __deepcopy__(self, memo: object = None) -> Self:
         return self  # it never changes
 
     __copy__ = __deepcopy__
@@ -40,7 +38,7 @@ class Tape:
         raise TypeError("a Tape cannot be pickled: it works only with the layer that made it")
 
 
-class Layer(_params.Parametrised, Generic[State]):
+class Layer[State](_params.Parametrised):
     """The base class of LSTM, GRU and RNN."""
 
     params: dict[str, Array]
@@ -199,14 +197,14 @@ class Layer(_params.Parametrised, Generic[State]):
         with self._runner.device.current():  # so that "cuda" means the same GPU
             return FrozenLayer(self._copy(changes), precision)
 
-    def to(self, device: str) -> "Layer[State]":
+    def to(self, device: str) -> Self:
         """Return a copy of the layer on `device`.
 
         >>> on_gpu = layer.to("cuda")
         """
         return self._copy({"device": _options.device(device)})
 
-    def _copy(self, changes: Mapping[str, object]) -> "Layer[State]":
+    def _copy(self, changes: Mapping[str, object]) -> Self:
         config, state = {**self.config, **changes}, self.__getstate__()
         params = {name: HOST.real(name, p).copy() for name, p in state["params"].items()}
         copy = object.__new__(type(self))
@@ -237,7 +235,7 @@ class Layer(_params.Parametrised, Generic[State]):
         return f"{type(self).__name__}({self._description.arguments})"
 
 
-class FrozenLayer(Generic[State]):
+class FrozenLayer[State]:
     """What `layer.freeze()` returns: called like the layer, but its weights cannot change."""
 
     __slots__ = ("_layer", "_params", "_precision", "_runner")

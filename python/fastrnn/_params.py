@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping, Set
-from typing import TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -10,7 +9,7 @@ from . import _cupy
 from ._arrays import HOST, Array
 from ._device import DType
 
-Values: TypeAlias = Mapping[str, ArrayLike]
+type Values = Mapping[str, ArrayLike]
 
 
 class Parametrised:

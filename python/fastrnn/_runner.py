@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import secrets
 import threading
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ._arrays import Array, NumPyLike
 from ._call import Call, Results
 from ._description import Description
 
-Seed: TypeAlias = tuple[int, Array | None]  # and what the device adds to it
+type Seed = tuple[int, Array | None]  # and what the device adds to it
 
 _IMPORTING_PROCESS = os.getpid()
 _PLAIN = Call()

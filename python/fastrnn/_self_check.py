@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ TOLERANCE = 200  # epsilons of the largest value in each array
 
 ROUNDING = {"tf32": 2.0**-11, "bf16": 2.0**-8}  # of an operand; ten times that is tolerated
 
-Builders: TypeAlias = dict[str, Callable[..., "fastrnn.Layer[Any]"]]
+type Builders = dict[str, Callable[..., fastrnn.Layer[Any]]]
 
 LAYERS: Builders = {
     "RNN (tanh)": fastrnn.RNN,

@@ -3,12 +3,9 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
-
-Settings = TypeVar("Settings")
 
 
-class Switch(Generic[Settings]):
+class Switch[Settings]:
     """It holds for the whole process. While it is off, its settings are None."""
 
     def __init__(self, apply: Callable[[Settings | None], None]) -> None:

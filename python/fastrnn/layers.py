@@ -1,14 +1,11 @@
 """The recurrent layers."""
 
-from typing import TYPE_CHECKING
+from typing import Unpack
 
 from ._arrays import Array
 from ._description import GateActivation, Options
 from ._layer import Layer
 from ._params import Values
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class LSTM(Layer[tuple[Array, Array]]):
@@ -52,7 +49,7 @@ class LSTM(Layer[tuple[Array, Array]]):
         gate_activation: GateActivation = "sigmoid",
         peepholes: bool = False,
         params: Values | None = None,
-        **options: "Unpack[Options]",
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(
             input_size,
@@ -89,7 +86,7 @@ class GRU(Layer[Array]):
         activation: str = "tanh",
         gate_activation: GateActivation = "sigmoid",
         params: Values | None = None,
-        **options: "Unpack[Options]",
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(
             input_size,
@@ -122,7 +119,7 @@ class RNN(Layer[Array]):
         *,
         nonlinearity: str = "tanh",
         params: Values | None = None,
-        **options: "Unpack[Options]",
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(
             input_size, hidden_size, num_layers, params, nonlinearity=nonlinearity, **options

@@ -1,6 +1,6 @@
 """Softmax cross-entropy over sequences."""
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,9 +11,6 @@ from ._call import Criterion
 from ._cupy import device_of, is_on_gpu
 from ._device import DType
 from ._gradients import Gradients
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class LossOptions(TypedDict, total=False):
@@ -30,7 +27,7 @@ def sequence_loss(
     logits: ArrayLike,
     targets: ArrayLike,
     weights: ArrayLike | None = None,
-    **options: "Unpack[LossOptions]",
+    **options: Unpack[LossOptions],
 ) -> Any:
     """Softmax cross-entropy at each position, weighted and reduced.
 
@@ -65,7 +62,7 @@ def sequence_loss_with_grad(
     *,
     dloss: ArrayLike | None = None,
     out: Array | None = None,
-    **options: "Unpack[LossOptions]",
+    **options: Unpack[LossOptions],
 ) -> tuple[Any, Array]:
     """`sequence_loss` and its gradient with respect to the logits, in one pass.
 
@@ -100,7 +97,7 @@ def linear_sequence_loss(
     weights: ArrayLike | None = None,
     *,
     precision: str = "highest",
-    **options: "Unpack[LossOptions]",
+    **options: Unpack[LossOptions],
 ) -> Any:
     """`sequence_loss` of `x @ weight.T + bias`, without ever holding all the logits.
 
@@ -124,7 +121,7 @@ def linear_sequence_loss_with_grad(
     *,
     dloss: ArrayLike | None = None,
     precision: str = "highest",
-    **options: "Unpack[LossOptions]",
+    **options: Unpack[LossOptions],
 ) -> tuple[Any, Gradients]:
     """`linear_sequence_loss` and its gradients.
 

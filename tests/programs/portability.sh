@@ -2,8 +2,8 @@
 # Installs the committed tree in several ways, outside the checkout, and tests each installation.
 # Usage: portability.sh [oldest] [newest] [clang] [x86] [aarch64] [pytorch]
 #
-# Written for Debian on x86-64, with clang, g++-aarch64-linux-gnu and qemu-user. OLDEST and NEWEST
-# name the two Pythons. WORK names a folder to keep, in which a second run skips the builds.
+# Written for Debian on x86-64, with clang, g++-aarch64-linux-gnu, qemu-user and micromamba. OLDEST
+# and NEWEST name the two Pythons. WORK names a folder to keep, so that a second run builds less.
 # TORCH lists PyTorch's versions, each of which takes about 6 GB while it is tested.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
@@ -12,6 +12,8 @@ if [ -z "${WORK:-}" ]; then
   trap 'rm -rf "$WORK"' EXIT
 fi
 cd "$WORK"
+version=$(cat "$checkout/.python-version")
+OLDEST=${OLDEST:-python$version}
 unset PYTHONPATH
 export SKBUILD_CMAKE_DEFINE=FASTRNN_WERROR=ON PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 export FASTRNN_CUDA=OFF FASTRNN_NO_EMULATOR=1
@@ -47,11 +49,11 @@ script() {
 install_oldest() {
   local numpy
   numpy=$(sed -n 's/^dependencies = .*numpy>=\([0-9.]*\).*/\1/p' "$checkout/pyproject.toml")
-  install oldest "${OLDEST:-python3.10}" "numpy==$numpy" "git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)"
+  install oldest "$OLDEST" "numpy==$numpy" "git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)"
 }
 
 unpack_sdist() {
-  install tools python3 build cmake ninja pybind11
+  install tools "$OLDEST" build cmake ninja pybind11
   [ -d source ] && return
   git clone -q "$checkout" clone
   tools/bin/python -m build --sdist --outdir . clone >/dev/null
@@ -72,38 +74,31 @@ newest() {
 
 clang() {
   unpack_sdist
-  CXX=clang++ install clang python3 --no-cache-dir fastrnn-*.tar.gz
+  CXX=clang++ install clang "$OLDEST" --no-cache-dir fastrnn-*.tar.gz
   check clang/bin/python "not pytorch" "${native[@]}"
 }
 
-# An instruction above the model's level would end the process. That goes for NumPy too: newer
-# ones need SSE4.2, and its BLAS is held to SSE3.
+# An instruction above the model's level would end the process. NumPy itself needs SSE4.2.
 x86() {
   install_oldest
-  for pair in qemu64:baseline SandyBridge:baseline Haswell:avx2; do
-    script "${pair%:*}" env OPENBLAS_CORETYPE=Prescott \
-      qemu-x86_64 -cpu "${pair%:*},check=off" "$WORK/oldest/bin/python"
+  for pair in Nehalem:baseline SandyBridge:baseline Haswell:avx2; do
+    script "${pair%:*}" qemu-x86_64 -cpu "${pair%:*},check=off" "$WORK/oldest/bin/python"
     "./${pair%:*}" -c "import fastrnn; assert fastrnn.build_info()['isa'] == '${pair#*:}'"
   done
-  check ./qemu64 "not million" "${emulated[@]}"
+  check ./Nehalem "not million" "${emulated[@]}"
   # QEMU 7.2 misreads a gather in NumPy's own AVX2 tanh.
   NPY_DISABLE_CPU_FEATURES="AVX2 FMA3" check ./Haswell "avx2" "${emulated[@]}"
 }
 
-# Debian's own Python for Arm, unpacked into a folder: nothing is installed on this machine.
+# Debian's Python for Arm is too old, so this is conda-forge's, on the cross compiler's C library.
 fetch_arm_python() {
-  mkdir -p apt/lists/partial apt/archives/partial arm
-  touch apt/status
-  local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64
-    -o Dir::State="$WORK/apt" -o Dir::State::status="$WORK/apt/status" -o Dir::Cache="$WORK/apt")
-  "${apt[@]}" update
-  "${apt[@]}" install --download-only --no-install-recommends python3-minimal libpython3-dev libstdc++6
-  for package in apt/archives/*.deb; do dpkg-deb -x "$package" arm; done
+  micromamba create -qy -p "$WORK/arm/usr" --platform linux-aarch64 -c conda-forge --no-pyc \
+    "python=$version" libstdcxx
   script arm-python env PYTHONHOME="$WORK/arm/usr" PYTHONPATH="$WORK/arm/site" \
-    qemu-aarch64 -L "$WORK/arm" "$WORK/arm/usr/bin/python3"
+    qemu-aarch64 -L /usr/aarch64-linux-gnu "$WORK/arm/usr/bin/python3"
   tools/bin/pip install --target arm/site --only-binary :all: "${test_tools[@]}" numpy \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    --python-version "$(./arm-python -c 'import platform; print(platform.python_version())')"
+    --python-version "$version"
 }
 
 aarch64() {
@@ -112,8 +107,8 @@ aarch64() {
   PATH=$WORK/tools/bin:$PATH
   cmake -S source -B arm/build -G Ninja --log-level WARNING -DCMAKE_BUILD_TYPE=Release \
     -DFASTRNN_WERROR=ON -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS="-idirafter $WORK/arm/usr/include" \
-    -DPython_EXECUTABLE="$WORK/arm-python" -DPython_INCLUDE_DIR="$(echo "$WORK"/arm/usr/include/python3*)" \
+    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+    -DPython_EXECUTABLE="$WORK/arm-python" -DPython_INCLUDE_DIR="$WORK/arm/usr/include/python$version" \
     -Dpybind11_DIR="$(python -m pybind11 --cmakedir)"
   cmake --build arm/build
   cp -r source/python/fastrnn arm/site
@@ -126,10 +121,10 @@ pytorch() {
   unpack_sdist
   make -s -C source emulator BUILD_PYTHON="$WORK/tools/bin/python"
   [ -e fastrnn-*.whl ] || tools/bin/pip wheel --no-deps fastrnn-*.tar.gz
-  local oldest
+  local oldest version
   oldest=$(sed -n 's/^torch = ."torch>=\([0-9.]*\).*/\1/p' "$checkout/pyproject.toml")
   for version in ${TORCH:-$oldest 2.14.1}; do
-    install "torch-$version" python3 --no-compile "torch==$version" expecttest fastrnn-*.whl
+    install "torch-$version" "$OLDEST" --no-compile "torch==$version" expecttest fastrnn-*.whl
     FASTRNN_NO_EMULATOR=0 FASTRNN_EMULATOR_PATH=$WORK/source/tests/emulator \
       check "torch-$version/bin/python" "" pytorch
     rm -r "torch-$version"

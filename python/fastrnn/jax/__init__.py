@@ -7,8 +7,8 @@
 
 import jax
 
-if jax.__version_info__ < (0, 10):
-    raise ImportError(f"fastrnn.jax needs JAX 0.10 or later, got {jax.__version__}")
+if jax.__version_info__ < (0, 11):
+    raise ImportError(f"fastrnn.jax needs JAX 0.11 or later, got {jax.__version__}")
 
 from .layers import GRU, LSTM, RNN, Layer
 from .losses import linear_sequence_loss, sequence_loss

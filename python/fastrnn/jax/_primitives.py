@@ -10,7 +10,7 @@ operands that it needs, so XLA frees the others.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,9 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from . import _xla
 
-Inputs: TypeAlias = Mapping[str, Array]
-Names: TypeAlias = tuple[str, ...]
-Plain: TypeAlias = Callable[[Inputs], Sequence[Array]]
+type Inputs = Mapping[str, Array]
+type Names = tuple[str, ...]
+type Plain = Callable[[Inputs], Sequence[Array]]
 
 
 class Kernel(Protocol):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Unpack
 
 import jax
 import numpy as np
@@ -15,13 +15,8 @@ from .._initial import initial_params
 from . import _arguments, _primitives
 from ._stack import Stack
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
-State = TypeVar("State")
-
-
-class Layer(Generic[State]):
+class Layer[State]:
     """The base class of LSTM, GRU and RNN. Layers with equal options are equal."""
 
     _cell: ClassVar[str]
@@ -144,7 +139,7 @@ class LSTM(Layer[tuple[Array, Array]]):
         activation: str = "tanh",
         gate_activation: GateActivation = "sigmoid",
         peepholes: bool = False,
-        **options: "Unpack[Options]",
+        **options: Unpack[Options],
     ) -> None:
         functions = {"activation": activation, "gate_activation": gate_activation}
         own = {"proj_size": proj_size, "peepholes": peepholes, **functions}
@@ -165,7 +160,7 @@ class GRU(Layer[Array]):
         reset_after: bool = True,
         activation: str = "tanh",
         gate_activation: GateActivation = "sigmoid",
-        **options: "Unpack[Options]",
+        **options: Unpack[Options],
     ) -> None:
         own = {
             "reset_after": reset_after,
@@ -187,6 +182,6 @@ class RNN(Layer[Array]):
         num_layers: int = 1,
         *,
         nonlinearity: str = "tanh",
-        **options: "Unpack[Options]",
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, nonlinearity=nonlinearity, **options)

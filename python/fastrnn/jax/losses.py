@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +14,6 @@ from ..losses import LossOptions, loss_settings
 from . import _arguments, _primitives, _xla
 from ._primitives import Inputs, Names, Plain
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 _REDUCTIONS = "mean", "per_sequence", "per_step", "sum", "none"
 
 
@@ -24,7 +21,7 @@ def sequence_loss(
     logits: ArrayLike,
     targets: ArrayLike,
     weights: ArrayLike | None = None,
-    **options: "Unpack[LossOptions]",
+    **options: Unpack[LossOptions],
 ) -> Array:
     """`fastrnn.sequence_loss`, differentiable in the logits.
 
@@ -43,7 +40,7 @@ def linear_sequence_loss(
     weights: ArrayLike | None = None,
     *,
     precision: str = "highest",
-    **options: "Unpack[LossOptions]",
+    **options: Unpack[LossOptions],
 ) -> Array:
     """`sequence_loss` of `x @ weight.T + bias`, without ever holding all the logits.
 

@@ -7,7 +7,7 @@ extension's names and shapes. Its outputs are y and each state.
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 from keras import ops
@@ -18,7 +18,7 @@ from .._call import Call, NativeLayer
 from .._description import Description
 from ..convert._weights import KERAS_GATES, OUR_GATES, reorder_gates
 
-Tensor: TypeAlias = Any  # of Keras's back end
+type Tensor = Any  # of Keras's back end
 
 _CELLS = {"RNN": "SimpleRNNCell", "LSTM": "LSTMCell", "GRU": "GRUCell"}
 

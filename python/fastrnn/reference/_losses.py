@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from .._gradients import Gradients
 from ._arrays import Array, float64
 
-Loss: TypeAlias = np.float64 | Array
+type Loss = np.float64 | Array
 
 
 def _cross_entropy(

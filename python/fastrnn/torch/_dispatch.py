@@ -4,7 +4,7 @@ Eager calls go straight to the extension: the dispatcher costs more than a small
 """
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeVar, cast
+from typing import NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -13,15 +13,13 @@ from torch.autograd import forward_ad
 from . import _private
 from ._backend import can_run_on
 
-R = TypeVar("R")
-
 _PLAIN = Tensor, torch.nn.Parameter
 _PLAIN_OR_NONE = frozenset([*_PLAIN, type(None)])
 _unpack_dual: Callable[[Tensor], tuple[Tensor, Tensor | None]] = forward_ad.unpack_dual
 _LIBRARY = torch.library.Library("fastrnn", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
-def composite(function: Callable[..., R]) -> Callable[..., R]:
+def composite[R](function: Callable[..., R]) -> Callable[..., R]:
     """Register a differentiable function as the operator that captured graphs hold.
 
     It decomposes when autograd runs, and only then learns whether a backward pass will follow.
@@ -75,7 +73,7 @@ def has_memory(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and not tensor.is_meta and not torch.compiler.is_compiling()
 
 
-def kernel(function: Callable[..., R], fake: Callable[..., R]) -> Callable[..., R]:
+def kernel[R](function: Callable[..., R], fake: Callable[..., R]) -> Callable[..., R]:
     """Register a call of the extension as an operator. Its first argument is a tensor."""
     operator = torch.library.custom_op(f"fastrnn::{function.__name__}", function, mutates_args=())
     operator.register_fake(fake)

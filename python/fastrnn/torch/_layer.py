@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from .._description import Description
 from ._backend import backend_of
 from ._spec import extras_of
 
-Tensors: TypeAlias = Sequence[Tensor]
-Optionals: TypeAlias = Sequence[Tensor | None]
+type Tensors = Sequence[Tensor]
+type Optionals = Sequence[Tensor | None]
 
 PLAIN, PLAIN_TAPED = Call(), Call(keep_tape=True)
 

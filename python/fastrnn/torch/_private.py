@@ -5,12 +5,10 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-
-F = TypeVar("F", bound=Callable[..., object])
 
 
 def _find(path: str) -> Any:
@@ -83,20 +81,20 @@ def uncheck_saved(ctx: Any, chosen: Sequence[bool]) -> None:
             saved.register_hooks(Tensor.detach, Tensor.detach)
 
 
-def hidden_from_dynamo(function: F) -> F:
+def hidden_from_dynamo[F: Callable[..., object]](function: F) -> F:
     """Where Dynamo runs the caller eagerly, it leaves this alone too, with all that it calls."""
     skip = _frames._FrameAction.SKIP
     _never_compile(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
 
 
-def constant_to_dynamo(function: F) -> F:
+def constant_to_dynamo[F: Callable[..., object]](function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
-def whole_or_eager(function: F) -> F:
+def whole_or_eager[F: Callable[..., object]](function: F) -> F:
     """Where Dynamo gives up on the caller, keep it from compiling `function` piece by piece."""
     hidden = _disable_dynamo(function)
 

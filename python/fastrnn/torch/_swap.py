@@ -7,7 +7,6 @@ import copy
 import re
 import warnings
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +20,6 @@ from ._packing import Packing
 from .cells import FusedCell, GRUCell, LSTMCell, RNNCell
 from .modules import GRU, LSTM, RNN, Fused
 
-Model = TypeVar("Model", bound=nn.Module)
-
 _OURS: dict[type, type[nn.Module]] = {
     getattr(nn, ours.__name__): ours for ours in (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell)
 }
@@ -30,7 +27,7 @@ _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 _SCRIPTED_CALL = re.compile(r"aten::(lstm|gru|rnn_tanh|rnn_relu)(_cell)?\(")
 
 
-def accelerate(model: Model) -> Model:
+def accelerate[Model: nn.Module](model: Model) -> Model:
     """Turn every `torch.nn.LSTM`, `GRU`, `RNN` and cell in `model` into fastrnn's, in place.
 
     >>> model = fastrnn.torch.accelerate(model)
@@ -42,7 +39,7 @@ def accelerate(model: Model) -> Model:
     return model
 
 
-def freeze(model: Model, precision: str | None = None) -> Model:
+def freeze[Model: nn.Module](model: Model, precision: str | None = None) -> Model:
     """Return a copy for inference, whose recurrent modules and cells hold packed weights.
 
     >>> served = fastrnn.torch.freeze(model)
@@ -67,7 +64,7 @@ def freeze(model: Model, precision: str | None = None) -> Model:
     return frozen
 
 
-def restore(model: Model) -> Model:
+def restore[Model: nn.Module](model: Model) -> Model:
     """Turn fastrnn's modules in `model` into `torch.nn`'s, in place.
 
     >>> scripted = torch.jit.script(fastrnn.torch.restore(model))

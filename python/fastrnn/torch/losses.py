@@ -1,6 +1,6 @@
 """Softmax cross-entropy over sequences, with autograd."""
 
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict, Unpack
 
 import torch
 from numpy.typing import ArrayLike
@@ -11,9 +11,6 @@ from . import _private
 from ._arguments import as_tensor, check_floats
 from ._backend import can_run_on, kind_of
 from ._loss import cross_entropy
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class LossOptions(TypedDict, total=False):
@@ -30,7 +27,7 @@ def sequence_loss(
     logits: Tensor,
     targets: Tensor | ArrayLike,
     weights: Tensor | ArrayLike | None = None,
-    **options: "Unpack[LossOptions]",
+    **options: Unpack[LossOptions],
 ) -> Tensor:
     """`fastrnn.sequence_loss` on tensors. The classes are the last axis of `logits`.
 
@@ -51,7 +48,7 @@ def linear_sequence_loss(
     weights: Tensor | ArrayLike | None = None,
     *,
     precision: str | None = None,
-    **options: "Unpack[LossOptions]",
+    **options: Unpack[LossOptions],
 ) -> Tensor:
     """`sequence_loss` of `F.linear(x, weight, bias)`, without ever holding all the logits.
 

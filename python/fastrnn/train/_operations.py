@@ -23,7 +23,7 @@ def are_native(*arrays: Array | None, transposed: bool = False) -> bool:
         flags = array.flags
         if not (flags.aligned and (flags.c_contiguous or (transposed and flags.f_contiguous))):
             return False
-    return bool(dtype == FLOAT32 or dtype == FLOAT64)
+    return bool(dtype in (FLOAT32, FLOAT64))
 
 
 def copy(x: Array, dtype: np.dtype[Any]) -> Array:
