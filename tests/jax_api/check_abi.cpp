@@ -9,7 +9,7 @@ namespace ours = fastrnn::xla;
   static_assert(offsetof(ours::Ours, field) == offsetof(Theirs, their_field) && \
                 sizeof(ours::Ours{}.field) == sizeof(Theirs{}.their_field))
 
-SAME(Extension, kind, XLA_FFI_Extension_Base, type);
+SAME(MetadataExtension, base.kind, XLA_FFI_Metadata_Extension, extension_base.type);
 SAME(Version, major, XLA_FFI_Api_Version, major_version);
 SAME(Version, minor, XLA_FFI_Api_Version, minor_version);
 SAME(Metadata, version, XLA_FFI_Metadata, api_version);

@@ -248,8 +248,9 @@ def _as_more_rows(operands: Sequence[Array], mapped: dict[int, Array], use: Use)
     ]
 
 
-def _prune(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Under `checkpoint`, the first pass then writes no tape."""
+    equation = others[-1]  # JAX 0.12 passes the live inputs before it, and 0.11 does not
     use = equation.params["use"]
     if not any(used[use.outputs :]):
         outputs, use = equation.outvars[: use.outputs], use._replace(wanted=())

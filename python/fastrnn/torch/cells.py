@@ -1,5 +1,6 @@
 """Subclasses of `torch.nn`'s cells. What the kernels cannot take runs on the base class's code."""
 
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, cast
 
@@ -11,7 +12,6 @@ from ._backend import can_run_on
 from ._dispatch import are_plain, is_eager
 from ._layer import Declined, Tensors
 from ._module import Accelerated
-from ._private import F
 
 
 class FusedCell(Accelerated, nn.RNNCellBase):
@@ -74,7 +74,7 @@ def _fused(cell: FusedCell, x: Tensor, hx: Any) -> object:
     return state[0] if len(state) == 1 else state
 
 
-def _renamed(forward: F) -> F:
+def _renamed[F: Callable[..., object]](forward: F) -> F:
     """TorchScript takes the last branch of each `forward` below, and knows methods by name."""
     return cast(
         F, FunctionType(forward.__code__, forward.__globals__, "_scripted", forward.__defaults__)
