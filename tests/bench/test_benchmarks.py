@@ -189,7 +189,7 @@ def test_only_the_warm_allocator_keeps_freed_pages(allocator, monkeypatch):
 
 
 def test_ours_never_gets_the_warm_allocator_and_every_peer_does():
-    for suite in [*SUITES.values(), *BF16_SUITES.values()]:
+    for suite in [*SUITES.values(), *ROUNDED_SUITES.values()]:
         assert suite.contenders[0].allocators == ("default",)
         assert all(peer.allocators == allocators.ALLOCATORS for peer in suite.contenders[1:])
 

@@ -48,6 +48,8 @@ def test_odd_depths_on_every_route(backend, route, cell):
 )
 def test_small_integers_are_exact(backend, route, batch, steps, inputs, hidden, rng):
     """No rounding hides a term that is lost or counted twice, such as the last of an odd depth."""
+    if not has_bf16_products(backend):
+        pytest.skip("scaled integers may take bfloat16's place")
     layer = backend.layer("relu", inputs, hidden, precision="bf16")
     params = {name: rng.integers(-1, 2, p.shape) for name, p in layer.params.items()}
     params["weight_hh_l0"] = rng.permutation(np.eye(hidden))  # keeps h below 256

@@ -1,5 +1,7 @@
 """precision="tf32" on the CPU: 16-bit integers, held to the error of real TF32 rounding."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -13,20 +15,25 @@ ALLOWED = 1.5
 norm = np.linalg.norm
 
 
-def tf32(array):
-    mantissa, exponent = np.frexp(array)
-    return np.ldexp(np.round(mantissa * 2**11), exponent - 11)
+def tf32(array, scale=1):
+    """Each scale gives other rounding errors of the same kind."""
+    mantissa, exponent = np.frexp(np.float64(array) * scale)
+    return np.ldexp(np.round(mantissa * 2**11), exponent - 11) / scale
 
 
-def affine_in_tf32(params, name, v):
-    weight = tf32(params[f"weight_{name}"])
+# A line that hangs on a few values can be rounded well by luck, so TF32 gets several tries.
+ROUNDINGS = [partial(tf32, scale=scale) for scale in (1, 1.2, 1.45, 1.7)]
+
+
+def affine_in(rounded, params, name, v):
+    weight = rounded(params[f"weight_{name}"])
 
     def backward(grads, da):
         grads[f"bias_{name}"] += da.sum(axis=0)
-        grads[f"weight_{name}"] += tf32(da).T @ tf32(v)
-        return tf32(da) @ weight
+        grads[f"weight_{name}"] += rounded(da).T @ rounded(v)
+        return rounded(da) @ weight
 
-    return tf32(v) @ weight.T + params[f"bias_{name}"], backward
+    return rounded(v) @ weight.T + params[f"bias_{name}"], backward
 
 
 def decades(low, high, count, rng):
@@ -98,42 +105,41 @@ def results(layer, x, dy):
     return {"y": y, "dx": grads.x, **{k: v for k, v in grads.params.items() if v.ndim == 2}}
 
 
-def assert_within_tf32(name, ours, rounded, exact):
+def assert_within_tf32(name, ours, tries, exact):
     """Rows of the batch, and each row and column of a weight's gradient, stand alone."""
     for axes in [0, 1] if exact.ndim == 2 else [(1, 2)]:
-        error, allowed, size = (norm(a, axis=axes) for a in (ours - exact, rounded - exact, exact))
-        # A line that hangs on a few values can be rounded well by luck, so all get the usual share.
-        usual = np.median((allowed / np.maximum(size, 1e-300))[size > 0])
-        worst = np.max(error / np.maximum(np.maximum(allowed, usual * size), 1e-300))
+        theirs = np.max([norm(rounded - exact, axis=axes) for rounded in tries], axis=0)
+        worst = np.max(norm(ours - exact, axis=axes) / np.maximum(theirs, 1e-300))
         assert worst <= ALLOWED, (name, axes, worst)
 
 
+def check(layer, change, rng, monkeypatch):
+    fastrnn.set_num_threads(1)  # so that each product has enough positions to be rounded
+    x, dy = (rng.standard_normal((32, 6, width), "float32") for width in (131, 192))
+    change(layer.params, x, dy, rng)
+    ours, exact, tries = results(layer, x, dy), results(reference.Layer(layer), x, dy), []
+    for rounded in ROUNDINGS:
+        monkeypatch.setattr(_cells, "_affine", partial(affine_in, rounded))
+        tries.append(results(reference.Layer(layer), x, dy))
+    for name in exact:
+        assert_within_tf32(name, ours[name], [each[name] for each in tries], exact[name])
+
+
+@pytest.mark.pairwise
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("cell", ["lstm", "gru", "linear"])
 def test_the_error_is_within_that_of_tf32(cpu, cell, case, rng, monkeypatch):
-    fastrnn.set_num_threads(1)  # so that each product has enough positions to be rounded
     kind, options = ("tanh", {"nonlinearity": "linear"}) if cell == "linear" else (cell, {})
-    layer = cpu.layer(kind, 131, 192, precision="tf32", **options)
-    x, dy = (rng.standard_normal((24, 12, width), "float32") for width in (131, 192))
-    case(layer.params, x, dy, rng)
-    ours, exact = results(layer, x, dy), results(reference.Layer(layer), x, dy)
-    monkeypatch.setattr(_cells, "_affine", affine_in_tf32)
-    rounded = results(reference.Layer(layer), x, dy)
-    for name in exact:
-        assert_within_tf32(name, ours[name], rounded[name], exact[name])
+    check(cpu.layer(kind, 131, 192, precision="tf32", **options), case, rng, monkeypatch)
 
 
 def test_relu_states_are_within_tf32_too(cpu, rng, monkeypatch):
-    """Units that are far from the corner, where any rounding would make gradients jump."""
-    layer = cpu.layer("relu", 131, 192, precision="tf32")
-    layer.params["bias_ih_l0"][:] = rng.choice([-6, 6], 192)
-    layer.params["weight_hh_l0"] *= 0.1
-    x, dy = (rng.standard_normal((24, 12, width), "float32") for width in (131, 192))
-    ours, exact = results(layer, x, dy), results(reference.Layer(layer), x, dy)
-    monkeypatch.setattr(_cells, "_affine", affine_in_tf32)
-    rounded = results(reference.Layer(layer), x, dy)
-    for name in exact:
-        assert_within_tf32(name, ours[name], rounded[name], exact[name])
+    def far_from_the_corner(params, x, dy, rng):
+        """There, any rounding would make gradients jump."""
+        params["bias_ih_l0"][:] = rng.choice([-6, 6], 192)
+        params["weight_hh_l0"] *= 0.1
+
+    check(cpu.layer("relu", 131, 192, precision="tf32"), far_from_the_corner, rng, monkeypatch)
 
 
 @pytest.mark.parametrize("precision", ["highest", "tf32"])
@@ -178,9 +184,12 @@ def test_the_linear_loss_is_within_tf32(cpu, width, classes, rng):
     targets = rng.integers(classes, size=x.shape[:2])
     loss, grads = fastrnn.linear_sequence_loss_with_grad(x, weight, None, targets, precision="tf32")
     exact_loss, exact = reference.linear_sequence_loss_with_grad(x, weight, None, targets)
-    _, dlogits = reference.sequence_loss_with_grad(tf32(x) @ tf32(weight).T, targets)
-    dweight = tf32(dlogits).reshape(-1, classes).T @ tf32(x).reshape(-1, width)
+    dx, dweight = [], []
+    for rounded in ROUNDINGS:
+        _, dlogits = reference.sequence_loss_with_grad(rounded(x) @ rounded(weight).T, targets)
+        dx.append(rounded(dlogits) @ rounded(weight))
+        dweight.append(rounded(dlogits).reshape(-1, classes).T @ rounded(x).reshape(-1, width))
     assert loss == pytest.approx(exact_loss, rel=2e-5)
-    assert_within_tf32("dx", grads.x, tf32(dlogits) @ tf32(weight), exact.x)
+    assert_within_tf32("dx", grads.x, dx, exact.x)
     assert_within_tf32("dweight", grads.params["weight"], dweight, exact.params["weight"])
     assert (norm(grads.x - exact.x) > 1e-5 * norm(exact.x)) == has_integer_products("tf32")

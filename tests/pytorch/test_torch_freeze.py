@@ -127,10 +127,16 @@ def test_computed_weights(compute, packed, packings):
     assert packings == packed
 
 
-def test_precision():
+@pytest.mark.parametrize("precision", ["tf32", "bf16", "int8"])
+def test_precision(precision):
     torch.manual_seed(0)
     module, x = nn.GRU(64, 64), torch.randn(3, 2, 64)
-    layer = fastrnn.GRU(64, 64, time_major=True, precision="bf16", params=module.state_dict())
-    assert_same(fast.freeze(module, "bf16")(x)[0], torch.from_numpy(layer.freeze()(x.numpy())[0]))
+    layer = fastrnn.GRU(64, 64, time_major=True, params=module.state_dict())
+    expected = torch.from_numpy(layer.freeze(precision)(x.numpy())[0])
+    frozen = fast.freeze(module, precision)
+    assert_same(frozen(x)[0], expected)
+    assert_same(copy.deepcopy(frozen)(x)[0], expected)
+    frozen(x.requires_grad_())[0].sum().backward()  # on the unpacked weights
+    assert x.grad.any()
     with pytest.raises(ValueError, match="precision must be one of"):
         fast.freeze(module, "fp4")

@@ -87,8 +87,8 @@ FASTRNN_INLINE void multiply_block(const Product<T>& job, const T* following) {
     const Index vectors = panels[panel], columns = smaller(vectors * kN, job.columns - n);
     const Matrix<T> source = job.b.from(0, n, kN);
     if (!in_place) {
-      Panels<Format>::pack(Matrix<T>{buffer, Matrix<T>::kStrips, kN, kBufferStrip}, source, job.depth,
-                         columns);
+      Panels<Format>::pack(Matrix<T>{buffer, Matrix<T>::kStrips, kN, kBufferStrip}, source,
+                           job.depth, columns);
     }
     tile.b = in_place ? source.data : buffer;
     tile.last_lanes = columns - (vectors - 1) * kN;

@@ -15,7 +15,8 @@ using Ints = Bits<Floats>;
 #if defined(__AVX512VNNI__)
 #define FASTRNN_VNNI(name, sum, a, b) asm(name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #elif defined(__AVXVNNI__)
-#define FASTRNN_VNNI(name, sum, a, b) asm("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#define FASTRNN_VNNI(name, sum, a, b) \
+  asm("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif
 
 struct Integers : Exact {

@@ -104,6 +104,49 @@ void pack_integers(const FloatMatrix& to, const FloatMatrix& from, Index depth, 
   });
 }
 
+// A result that is mostly one term inherits the rounding of one weight, which is coarse if that
+// weight is small. In a gradient, it could stand for a whole unit, so such terms stay in float32.
+class Outliers {
+ public:
+  // Rounds all of a row but its outliers.
+  template <class Format>
+  FASTRNN_INLINE void round(Line line, Index row, float* to) {
+    alignas(kCacheLine) float rest[2 * kDepthBlock];
+    Size size = size_of(line);
+    for (int left = kMostInRow; left && size.peak[0] > 0.6f * size.norm[0]; --left) {
+      Index at = 0;
+      for (Index k = 0; k < line.depth; k += kN) {
+        const Floats x = line.at(k, line.depth - k);
+        store(rest + k, x);
+        const Floats places = lane_numbers<Floats>() + float(k);
+        at = larger(at, Index(max_of(magnitude(x) == size.peak ? places : Floats{})[0]));
+      }
+      terms_[count_++] = {std::int32_t(row), std::int32_t(at)};
+      rest[at] = 0;
+      size = size_of(line = {rest, nullptr, line.depth});
+    }
+    round_line<Format>(line, size.int16_step(), Floats{}, to);
+  }
+
+  FASTRNN_INLINE void add(Rows<float> a, Rows<float> b, Rows<float> c, Index columns) const {
+    for (Index i = 0; i < count_; ++i) {
+      const auto [row, k] = terms_[i];
+      const float factor = a[row][k], *weights = b[k];
+      float* sums = c[row];
+      for_each_vector<float>(columns, [&](Index j, Index n) FASTRNN_INLINE_LAMBDA {
+        store(sums + j, load(sums + j, n) + factor * load(weights + j, n), n);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kMostInRow = 4;
+  struct {
+    std::int32_t row, k;
+  } terms_[kRoundedRows * kMostInRow];
+  Index count_ = 0;
+};
+
 template <class Format>
 void multiply_packed(const IntegerProduct& job) {
   alignas(kCacheLine) float rounded[kRoundedRows * kLineStride];
@@ -111,10 +154,14 @@ void multiply_packed(const IntegerProduct& job) {
   for_each_depth_block<Format>(job.depth, [&](Index k, Index depth, Index element) {
     for (Index i = 0, row = 0; row < job.rows; row += row_blocks[i++]) {
       const Index rows = row_blocks[i];
+      Outliers outliers;
       for (Index r = 0; r < rows; ++r) {
-        round_line<Format, false>(
-            {job.a[row + r] + k, job.balance ? job.balance + k : nullptr, depth},
-            rounded + r * kLineStride);
+        const Line line{job.a[row + r] + k, job.balance ? job.balance + k : nullptr, depth};
+        if (Format::kPerElement == 2 && job.exact) {
+          outliers.round<Format>(line, r, rounded + r * kLineStride);
+        } else {
+          round_line<Format, false>(line, rounded + r * kLineStride);
+        }
       }
       CacheHints<float> hints = job.hints;
       for (int j = 0; j < job.blocks; ++j) {
@@ -122,14 +169,20 @@ void multiply_packed(const IntegerProduct& job) {
         const Index n = (hints.descending ? job.blocks - 1 - j : j) * job.pitch;
         FloatMatrix b = job.b.from(0, n, kN);
         b.data += element * kN;
-        const Product<float> block{rows,  job.columns,        depth,
-                                   {rounded, kLineStride},    b,
-                                   job.c.from(row, n),        (k ? job.c : job.addend).from(row, n),
-                                   false, hints};
+        const Product<float> block{rows,
+                                   job.columns,
+                                   depth,
+                                   {rounded, kLineStride},
+                                   b,
+                                   job.c.from(row, n),
+                                   (k ? job.c : job.addend).from(row, n),
+                                   false,
+                                   hints};
         const Index ahead = ceil_div(depth, Format::kPerElement) + kScaleElements;
         rows == 1 ? multiply_row<Format>(block)
                   : multiply_block<Format>(block, b.data + (k + depth < job.depth) * ahead * kN);
       }
+      outliers.add(job.a.from(row, k), job.exact.from(k), job.c.from(row), job.exact_columns);
     }
   });
 }
@@ -157,8 +210,9 @@ __attribute__((noinline)) void multiply_unpacked(const Product<float>& job,
         continue;
       }
       pack_integers<Format>(packed, block.b, depth, block.columns, norms);
+      const Rows<float> unrounded = block.b.rows();
       block.b = packed;
-      multiply_packed<Format>({block, norms});
+      multiply_packed<Format>({block, norms, unrounded, block.columns});
     }
   });
 }

@@ -102,9 +102,10 @@ __attribute__((noinline)) void sum_over_positions(const Product<float>& job,
       b_norms[i] = size_of({b.data + i * b.stride, nullptr, job.columns}).norm[0];
     }
     for (Index i = 0, m = 0; m < job.rows; m += parts[i++] * kN) {
-      sum_block<Format>({smaller(parts[i] * kN, job.rows - m), job.columns, depths[j],
-                         job.a.from(k, m), b, job.c.from(m), (k ? job.c : job.addend).from(m), true},
-                        b_norms, exact);
+      sum_block<Format>(
+          {smaller(parts[i] * kN, job.rows - m), job.columns, depths[j], job.a.from(k, m), b,
+           job.c.from(m), (k ? job.c : job.addend).from(m), true},
+          b_norms, exact);
     }
   }
 }

@@ -123,6 +123,7 @@ class Linear {
         });
         if (!is_balanced(balance, depth_)) return;
         balance_ = balance;
+        unrounded_ = matrix_.rows();
       }
     }
     integers_ = integers;
@@ -150,17 +151,21 @@ class Linear {
     const bool whole = area.columns == units_;
     const Index columns = whole ? all_columns_ : exact_ ? area.columns : kernels.pad(area.columns);
     const Rows<T> c = output.from(0, area.column);
-    integers_->multiply({{area.rows, columns, depth_, a, matrix_.from(0, area.column, kernels.lanes),
-                          c, adds ? c : Rows<T>{bias_}.from(0, area.column), false, hints},
-                         balance_,
-                         whole ? 1 : blocks_,
-                         pitch_});
+    integers_->multiply(
+        {{area.rows, columns, depth_, a, matrix_.from(0, area.column, kernels.lanes), c,
+          adds ? c : Rows<T>{bias_}.from(0, area.column), false, hints},
+         balance_,
+         unrounded_.from(0, area.column),
+         area.columns,
+         whole ? 1 : blocks_,
+         pitch_});
   }
 
   Matrix<T> matrix_;
   T* bias_ = nullptr;
   const IntegerKernels* integers_ = nullptr;  // if the matrix is packed for them
   const float* balance_ = nullptr;
+  Rows<T> unrounded_;
   int blocks_ = 0;
   bool exact_ = false;
   Index units_ = 0, depth_ = 0;

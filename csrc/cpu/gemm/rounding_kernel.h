@@ -127,7 +127,8 @@ FASTRNN_INLINE void round_line(const Line line, float* to) {
     });
     below = max_of(-below), above = max_of(above), poison = sum_of(poison);
     const Line plain{line.values, nullptr, line.depth};
-    if (kWeights) return round_line<Format>(plain, at_least(below, above) / 127 + poison, Floats{}, to);
+    if (kWeights)
+      return round_line<Format>(plain, at_least(below, above) / 127 + poison, Floats{}, to);
     // Values need not lie around zero, but zero stays exact. That moves the range by up to half a
     // step, and the two margins keep it from rounding outwards.
     const Floats step = (below + above) * (1 / 254.99f) + poison;

@@ -33,9 +33,9 @@ struct Exact {
 };
 
 template <class Format = Exact>
-constexpr int kTileVectors = kRegisters == 32                              ? 4
+constexpr int kTileVectors = kRegisters == 32                             ? 4
                              : kRegisters - Format::kSpareRegisters == 16 ? 3
-                                                                           : 2;
+                                                                          : 2;
 
 // Beside the sums, registers hold one vector of b per strip and one element of a.
 template <class Format = Exact>

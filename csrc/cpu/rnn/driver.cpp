@@ -228,7 +228,8 @@ void run_backward(const Stack& stack, const Problem& problem) {
 
 }  // namespace
 
-std::unique_ptr<Frozen> freeze(const Stack& stack, std::span<const Dense> params, Precision precision) {
+std::unique_ptr<Frozen> freeze(const Stack& stack, std::span<const Dense> params,
+                               Precision precision) {
   return visit_float(stack.compute_type(), [&]<class T>(T) -> std::unique_ptr<Frozen> {
     return std::make_unique<FrozenWeights<T>>(stack, params, precision);
   });

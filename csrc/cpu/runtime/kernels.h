@@ -58,7 +58,7 @@ struct Kernels {
   double (*burn)(Index rounds);
   StageKernel<T> stages[Stages::kSize][2];  // with the standard functions, and the general ones
   typename Matrix<T>::Layout packed_layout = Matrix<T>::kStrips;  // what multiply likes best
-  const IntegerKernels* integers = nullptr;  // for the weights that suit them
+  const IntegerKernels* integers = nullptr;                       // for the weights that suit them
   Index stack_bytes = 192 << 10;  // enough for any call, most of it for multiply's panels
   // y = function(x), for measuring its error.
   void (*evaluate)(Function, const T* x, T* y, Index count) = nullptr;
