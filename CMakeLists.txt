@@ -2,10 +2,12 @@ cmake_minimum_required(VERSION 3.24)
 project(fastrnn LANGUAGES CXX)
 
 option(FASTRNN_WERROR "Treat compiler warnings as errors" OFF)
+option(FASTRNN_BASELINE_ONLY "Build no kernels beyond the baseline instruction set" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+option(FASTRNN_BASELINE_ONLY "Build no kernels beyond the baseline instruction set" OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${FASTRNN_WERROR})
@@ -59,7 +61,9 @@ function(add_kernels isa source)
 endfunction()
 
 add_kernels(baseline simd/table)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+if(FASTRNN_BASELINE_ONLY)
+  message(STATUS "fastrnn: the other instruction sets are left out")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx512 -mavx512f -mavx512dq -mavx512vl -mfma)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # GCC would park spare pointers in vector registers, and fetch them through the busiest ports.

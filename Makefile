@@ -19,15 +19,15 @@ endif
 
 # $(VENV) holds one installation at a time, a user's or an editable one, and its stamp says which.
 EITHER_STAMP := $(or $(wildcard $(VENV)/editable.stamp),$(VENV)/test.stamp)
+LIBRARIES := $(VENV)/has-libraries
 
 .PHONY: demo editable quick test test-huge fuzz sanitize portability lint bench format clean
-.PHONY: emulator check-barriers check-headers check-cupy check-libraries gpu-check sass
+.PHONY: suite quick-sanitize strict-emulator emulator check-barriers check-headers check-cupy check-libraries gpu-check sass
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/char_rnn.py
 
-editable: $(VENV)/editable.stamp
-	$(MAKE) emulator STRICT=ON
+editable: $(VENV)/editable.stamp strict-emulator
 
 # Left out: the files that compile, start other processes or import a peer other than PyTorch.
 QUICK ?= kernels $(patsubst %,api/test_%.py,calls changed_params errors param_names params train) \
@@ -36,24 +36,27 @@ QUICK ?= kernels $(patsubst %,api/test_%.py,calls changed_params errors param_na
 quick: editable
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --sample 2 $(addprefix tests/,$(QUICK))
 
-test: $(VENV)/test.stamp
-	$(MAKE) lint
-	$(MAKE) emulator STRICT=ON
-	$(BIN)/pytest -q -n auto --maxprocesses 4
-	$(BIN)/python tests/programs/sanitize.py --quick
+# Side by side, since pip, mypy and the end of each build and run would leave cores idle.
+test:
+	$(MAKE) --jobs lint strict-emulator $(VENV)/test.stamp
+	$(MAKE) --jobs --output-sync suite quick-sanitize
 
-test-huge: $(VENV)/test.stamp
-	$(MAKE) emulator STRICT=ON
+suite: $(VENV)/test.stamp
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+quick-sanitize: $(VENV)/test.stamp
+	nice $(BIN)/python tests/programs/sanitize.py --quick
+
+test-huge: $(VENV)/test.stamp strict-emulator
 	$(BIN)/pytest -q -m huge
 
-fuzz: $(VENV)/test.stamp
-	$(MAKE) emulator STRICT=ON
+fuzz: $(VENV)/test.stamp strict-emulator
 	$(BIN)/pytest -q tests/kernels/test_properties.py --hypothesis-profile=thorough --hypothesis-show-statistics
 
 sanitize: $(VENV)/test.stamp
 	$(BIN)/python tests/programs/sanitize.py
 
-lint: $(EITHER_STAMP)
+lint: $(LIBRARIES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -65,10 +68,13 @@ portability:
 bench: $(VENV)/test.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
 
-format: $(EITHER_STAMP)
+format: $(LIBRARIES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
+
+strict-emulator: $(LIBRARIES)
+	$(MAKE) emulator STRICT=ON
 
 emulator:
 	FASTRNN_CUDA=OFF $(CMAKE) $(CONFIGURE) -B build/emulator -DFASTRNN_EMULATOR=ON -DFASTRNN_WERROR=$(STRICT)
@@ -111,6 +117,12 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=26.2"
+
+# The tests import a small part of these, so compiling them all to bytecode would be a waste.
+$(LIBRARIES): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --only-deps ".[test]"
+	touch $@
 
 $(VENV)/demo.stamp: $(SOURCES) | $(BIN)/python
 	rm -f $(VENV)/*.stamp
@@ -118,15 +130,20 @@ $(VENV)/demo.stamp: $(SOURCES) | $(BIN)/python
 	touch $@
 
 # Warnings are errors here, and a spill in a persistent kernel is a warning.
-$(VENV)/test.stamp: $(SOURCES) | $(BIN)/python
+$(VENV)/wheel: $(SOURCES) | $(BIN)/python
+	rm -rf $@
+	$(TEST_CUDA) SKBUILD_CMAKE_DEFINE=FASTRNN_WERROR=ON \
+		$(BIN)/pip wheel --quiet --no-deps --wheel-dir $@.new .
+	mv $@.new $@
+
+$(VENV)/test.stamp: $(VENV)/wheel $(LIBRARIES)
 	rm -f $(VENV)/*.stamp
-	$(TEST_CUDA) SKBUILD_CMAKE_DEFINE=FASTRNN_WERROR=ON $(BIN)/pip install --quiet ".[test]"
+	$(BIN)/pip install --quiet --no-deps --force-reinstall $</*.whl
 	touch $@
 
 # Without isolation the build tools stay where they are, and so the objects in build/ stay valid.
-$(VENV)/editable.stamp: $(NATIVE_SOURCES) | $(BIN)/python
+$(VENV)/editable.stamp: $(NATIVE_SOURCES) $(LIBRARIES)
 	rm -f $(VENV)/*.stamp
-	$(BIN)/pip install --quiet scikit-build-core pybind11 cmake ninja
 	SKBUILD_BUILD_DIR=build/editable SKBUILD_CMAKE_DEFINE=FASTRNN_WERROR=ON \
-		$(BIN)/pip install --quiet --no-build-isolation --editable ".[test]"
+		$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@

@@ -24,8 +24,15 @@ def infer_int8(row: Recurrent, inputs: Arrays, threads: int) -> Job:
     model, feeds = onnx_model.build(row, inputs)
     with TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
-        quantize_dynamic(onnx.load_from_string(model), path)
+        quantize_dynamic(onnx.load_from_string(model), path, reduce_range=_saturates())
         return _job(row, path.read_bytes(), feeds, threads)
+
+
+def _saturates() -> bool:
+    """Without VNNI, its products on x86 overflow 16 bits unless the weights keep to 7."""
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = cpuinfo.read_text() if cpuinfo.exists() else ""
+    return "sse2" in flags and "vnni" not in flags
 
 
 def _job(row: Recurrent, model: bytes, feeds: Arrays, threads: int) -> Job:

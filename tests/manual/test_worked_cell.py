@@ -67,7 +67,7 @@ def test_it_runs_on_the_cpu(sources, tmp_path):
     files = [file for folder in folders for file in sorted((sources / folder).rglob("*.cpp"))]
     compile_together(
         sources,
-        [file for file in files if not file.name.startswith(("bf16", "cuda"))],
+        [file for file in files if not file.name.startswith(("bf16", "integer", "cuda"))],
         *("-shared", "-fPIC", "-DFASTRNN_TABLE=kTable_baseline", "-o", package / "_cpu.so"),
         *(f"-I{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))),
     )

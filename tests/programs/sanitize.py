@@ -60,11 +60,12 @@ def run(*command, **variables):
     return result.stdout.strip()
 
 
-def build(folder, flag, emulated):
+def build(folder, flag, emulated, baseline_only):
     """Leaves an importable fastrnn in `folder`."""
     definitions = {
         "FASTRNN_SANITIZE": flag,
         "FASTRNN_EMULATOR": emulated,
+        "FASTRNN_BASELINE_ONLY": baseline_only,
         "CMAKE_CXX_COMPILER": "g++",
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
@@ -79,10 +80,13 @@ def build(folder, flag, emulated):
     run("cmake", "--install", folder, "--prefix", folder)
 
 
-def check(name, pytest_arguments, emulated):
+def check(name, pytest_arguments, quick):
     flag, variables = SANITIZERS[name]
     folder = ROOT / "build" / name
-    build(folder, flag, emulated)
+    # The emulator starts no threads, and takes too long to build for a quick run.
+    emulated = name == "asan" and not quick
+    # Instruction sets differ in what they touch, but hardly in what their threads share.
+    build(folder, flag, emulated, baseline_only=quick and name == "tsan")
     where = "import importlib.util as u; print(u.find_spec('fastrnn').origin)"
     found = run(sys.executable, "-c", where, PYTHONPATH=str(folder))
     if not Path(found).is_relative_to(folder):
@@ -109,9 +113,7 @@ def main():
     arguments = arguments or (QUICK if options.quick else FULL)
     names = [options.only] if options.only else SANITIZERS
     with ThreadPoolExecutor() as pool:
-        # The emulator starts no threads, and takes too long to build for a quick run.
-        emulated = [name == "asan" and not options.quick for name in names]
-        list(pool.map(check, names, [arguments] * len(names), emulated))
+        list(pool.map(lambda name: check(name, arguments, options.quick), names))
 
 
 if __name__ == "__main__":
