@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastrnn
-from fastrnn import Gradients, train
+from fastrnn import Gradients, _cpu, train
+from fastrnn.train import _operations
 from helpers import assert_close, assert_same, build, map_arrays
 
 each_optimiser = pytest.mark.parametrize("kind", [train.Adam, train.RMSProp])
@@ -64,6 +65,57 @@ def test_embedding_matches_pytorch(dtype, grid, rng):
     x[...] = 0
     grads = Gradients({"weight": weight.grad}, None)
     assert_close((y, layer.backward(tape, dy)), to_numpy((expected, grads)), dtype, terms=15)
+
+
+def train_once(sizes, dtype, order):
+    """Everything that a step of an embedding and a linear layer computes."""
+    (entries, width, outputs, count), rng = sizes, np.random.default_rng(0)
+    table = train.Embedding(entries, width, dtype=dtype, seed=0)
+    head = train.Linear(width, outputs, dtype=dtype, seed=1)
+    head.params["bias"] += 1
+    layers, tokens = [table, head], rng.integers(entries, size=count) // 2 * 2
+    for layer in layers:
+        layer.params["weight"] = np.asarray(layer.params["weight"], order=order)
+    x, table_tape = table.forward(tokens)
+    y, head_tape = head.forward(x)
+    head_grads = head.backward(head_tape, np.asarray(np.sin(y), order=order))
+    grads = [table.backward(table_tape, head_grads.x), head_grads]
+    norm = train.clip_grad_norm(grads, 0.5)
+    for kind in (train.Adam, train.RMSProp):
+        kind(layers, eps=0.1).step(grads)
+    return (
+        y,
+        head_grads.x,
+        np.asarray(norm, dtype),
+        arrays(grads),
+        map_arrays(np.ravel, arrays(layers)),
+    )
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1), (7, 17, 1, 301), (300, 1, 33, 90), (40, 1031, 9, 23), (9, 65, 3, 4200)]
+)
+def test_the_extension_computes_what_numpy_does(cpu, dtype, sizes, order, monkeypatch):
+    """NumPy's way is the one that CuPy's arrays take."""
+    _cpu.override_plan(grain=1)
+    fastrnn.set_num_threads(3)
+    got = train_once(sizes, dtype, order)
+    monkeypatch.setattr(_operations, "are_native", lambda *_, **__: False)
+    assert_close(got, train_once(sizes, dtype, order), dtype, terms=sum(sizes))
+
+
+def test_the_thread_count_changes_no_bit_of_a_step(dtype):
+    _cpu.override_plan(grain=1)
+    results = []
+    for threads in (1, 2, 5):
+        fastrnn.set_num_threads(threads)
+        layers = [train.Embedding(301, 67, dtype=dtype, seed=0)]
+        grads = [gradients(layers[0], np.arange(999) ** 2 % 301)]
+        norm = train.clip_grad_norm(grads, 1.0)
+        train.Adam(layers).step(grads)
+        results.append((norm, arrays(grads), arrays(layers)))
+    assert_same(tuple(results[1:]), (results[0],) * 2)
 
 
 @pytest.mark.parametrize("kind", [train.Linear, train.Embedding])

@@ -13,6 +13,7 @@ import fastrnn
 from fastrnn import _cpu
 from fastrnn._call import Call
 from helpers import (
+    HOST,
     VIEWS,
     assert_same,
     build,
@@ -116,6 +117,29 @@ def try_everything(backend, function, arguments, compared=slice(None)):
                 function(*wrong)
     again = function(*arguments)
     assert_same(*(map_arrays(backend.get, result[compared]) for result in (again, expected)))
+
+
+def test_the_arithmetic_of_training_with_one_argument_wrong():
+    def ones(*shape):
+        return np.ones(shape, np.float32)
+
+    tokens, averages = np.array([2, 0, 2]), (ones(3, 5), ones(3, 5))
+    for function, *arguments in [
+        (_cpu.product, ones(3, 5), ones(5, 9), ones(9)),
+        (_cpu.product, ones(11, 5), ones(5, 1), ones(1)),
+        (_cpu.copy, ones(3, 5)),
+        (_cpu.look_up, ones(4, 5), tokens),
+        (_cpu.sums_by_token, ones(3, 5), tokens, 4),
+        (_cpu.update, ones(3, 5), ones(3, 5), *averages, 0.9, 0.9, 0.1, 0.1),
+        (_cpu.scale, ones(3, 5), 0.5),
+        (_cpu.sum_of_squares, ones(3, 5)),
+    ]:
+        function(*arguments)
+        changes = for_arrays(HOST, other_shapes), for_arrays(HOST, other_contents), other_values
+        for change in changes:
+            for wrong in variants(tuple(arguments), change):
+                with contextlib.suppress(*REFUSALS):
+                    function(*wrong)
 
 
 def train(backend, cell, tokens, padding):

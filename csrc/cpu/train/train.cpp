@@ -44,6 +44,18 @@ template <class T>
 void Train<T>::multiply(const Product<T>& product) {
   const Index rows = product.rows, columns = product.columns, depth = product.depth;
   if (rows == 0 || columns == 0) return;
+  if (columns == 1 && rows > 1 && !product.transposed) {
+    // One column would fill one lane. Its transpose is a row of dot products, which fill them all.
+    const Rows<T> c{product.c.data, rows};
+    if (product.addend) std::fill_n(c.data, rows, *product.addend.data);
+    return multiply({1,
+                     rows,
+                     depth,
+                     {product.b.data, depth},
+                     {product.a.data, Matrix<T>::kColumnMajor, product.a.stride},
+                     c,
+                     product.addend ? c : Rows<T>{}});
+  }
   // A thin product waits for memory.
   const double moved = double(rows) * (columns + depth) + double(columns) * depth;
   with_executor<T>(double(rows) * columns * depth + kMoveCost * moved, [&](auto&& executor) {

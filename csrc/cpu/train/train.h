@@ -9,6 +9,7 @@ namespace fastrnn::cpu {
 
 template <class T>
 struct Train {
+  // Of dense matrices. The addend is one row.
   static void multiply(const Product<T>& product);
   static void copy(const T* from, Index count, T* to);
 

@@ -142,9 +142,9 @@ class Embedding(_Plain):
             beside(weight, "x", x)
         with device_of(weight):
             tokens = x.astype(np.int64, order="C")
-            outside = (tokens < 0) | (tokens >= len(weight))
+            outside = tokens.view(np.uint64) >= len(weight)  # a negative one is huge
             if isinstance(x, np.ndarray):
-                if outside.any():
+                if np.count_nonzero(outside):
                     raise ValueError(f"x holds {x[outside][0]}, expected 0 to {len(weight) - 1}")
                 tokens = _cupy.device_of(weight).put(tokens, blocking=False)
                 return _operations.look_up(weight, tokens), _Tape(self, tokens)
