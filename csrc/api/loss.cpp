@@ -1,6 +1,7 @@
 #include "api/loss.h"
 
 #include <sstream>
+#include <utility>
 
 namespace fastrnn::api {
 namespace {
@@ -62,9 +63,15 @@ Array like(const Array& array, bool wanted, const Allocate& allocate) {
   return Array::dense_at(allocate(array.shape, array.dtype), array.shape, array.dtype);
 }
 
+// Takes the stride of the classes out of an array on the host, so that the rest is a Sequence.
+Index take_class_stride(Array& array) {
+  if (!array || !array.on_host || array.shape.last() == 1) return 1;
+  return std::exchange(array.strides[array.shape.rank - 1], 1);
+}
+
 }  // namespace
 
-LossProblem loss_problem(const Array& logits, const LossArguments& arguments, bool with_grad,
+StridedLoss loss_problem(const Array& logits, const LossArguments& arguments, bool with_grad,
                          const Array& out, const Allocate& allocate) {
   const DType dtype = logits.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
   if (logits.on_host || !is_half(logits.dtype))
@@ -72,9 +79,13 @@ LossProblem loss_problem(const Array& logits, const LossArguments& arguments, bo
   const Positions positions(logits, logits.shape.last(), arguments);
   out.of(logits.dtype).shaped(logits.shape, "the shape of logits");
   if (!out.writable) out.reject("be writable", "a read-only array");
-  return {logits.dtype, positions.criterion, positions.sequence(logits),
-          allocate(positions.loss_shape, dtype),
-          positions.sequence(out ? out : like(logits, with_grad, allocate))};
+  void* loss = allocate(positions.loss_shape, dtype);
+  Array from = logits, to = out ? out : like(logits, with_grad, allocate);
+  const Index logit_stride = take_class_stride(from), grad_stride = take_class_stride(to);
+  return {
+      {logits.dtype, positions.criterion, positions.sequence(from), loss, positions.sequence(to)},
+      logit_stride,
+      grad_stride};
 }
 
 LinearLossProblem linear_loss_problem(const Array& x, const Array& weight, const Array& bias,

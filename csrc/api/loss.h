@@ -16,9 +16,14 @@ struct LossArguments {
   std::string precision = "highest";  // of the linear loss's products
 };
 
+// On the host, the classes need not be adjacent.
+struct StridedLoss : LossProblem {
+  Index logit_stride, grad_stride;
+};
+
 // Results: the loss, then its gradient if that is wanted and there is no `out` to receive it. Half
 // logits have a float32 loss.
-LossProblem loss_problem(const Array& logits, const LossArguments& arguments, bool with_grad,
+StridedLoss loss_problem(const Array& logits, const LossArguments& arguments, bool with_grad,
                          const Array& out, const Allocate& allocate);
 
 struct WantedGrads {

@@ -30,9 +30,9 @@ struct Cpu : HostArrays {
     cpu::sum_up(stack, problem);
   }
 
-  void loss(const LossProblem& problem) const {
+  void loss(const api::StridedLoss& problem) const {
     const auto workers = choose_workers();
-    cpu::loss(problem);
+    cpu::loss(problem, problem.logit_stride, problem.grad_stride);
   }
 
   void linear_loss(const LinearLossProblem& problem) const {

@@ -37,8 +37,8 @@ py::tuple loss(py::handle logits, const CriterionTuple& criterion, bool with_gra
   Results results(backend);
   const Array scores = backend.view(logits, "logits");
   const api::LossArguments arguments = read_criterion(backend, criterion);
-  const LossProblem problem = api::loss_problem(scores, arguments, with_grad,
-                                                backend.view(out, "out"), results.allocator());
+  const api::StridedLoss problem = api::loss_problem(scores, arguments, with_grad,
+                                                     backend.view(out, "out"), results.allocator());
   {
     const Unlocked unlocked;
     api::check_values(problem.criterion, arguments);

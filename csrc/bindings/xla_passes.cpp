@@ -189,7 +189,8 @@ void loss(const Options& options, Operands& operands, const api::Allocate& alloc
   };
   if (options.pass == Options::kLoss) {
     const Array logits = operands.next("logits");
-    return run(api::loss_problem(logits, arguments, options.wants(0), {}, allocate), cpu::loss);
+    return run(api::loss_problem(logits, arguments, options.wants(0), {}, allocate),
+               [](const LossProblem& problem) { cpu::loss(problem, 1, 1); });
   }
   const Array x = operands.next("x"), weight = operands.next("weight");
   const api::WantedGrads wanted{options.wants(0), options.wants(1), options.wants(2)};

@@ -23,7 +23,8 @@ void run(const Stack& stack, const Problem& problem, const Frozen* frozen);
 
 void sum_up(const Stack& stack, const SumProblem& problem);
 
-void loss(const LossProblem& problem);
+// The strides lead from one class to the next.
+void loss(const LossProblem& problem, Index logit_stride, Index grad_stride);
 void linear_loss(const LinearLossProblem& problem);
 
 }  // namespace fastrnn::cpu

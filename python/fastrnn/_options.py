@@ -16,7 +16,7 @@ FROZEN_PRECISIONS = *PRECISIONS, "int8"
 
 
 def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
-    if isinstance(value, bool | np.bool_) or not isinstance(value, int | np.integer):
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not low <= value <= high:
         raise ValueError(f"{name} must lie between {low} and {high}, got {value}")
@@ -32,7 +32,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def probability(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must lie between 0 and 1, got {value}")

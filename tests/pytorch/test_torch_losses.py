@@ -104,11 +104,38 @@ def test_half_types_give_a_float32_loss(dtype):
         torch.testing.assert_close(with_gradients(loss, x), with_gradients(expected, x))
 
 
-def test_changing_the_targets_before_backward_raises():
-    targets = torch.randint(V, (B,))
-    loss = fast.sequence_loss(randn(B, V), targets)
+def test_changing_the_targets_before_backward_raises_or_changes_nothing():
+    logits, targets = randn(B, V), torch.randint(1, V, (B,))
+    expected = with_gradients(F.cross_entropy(logits, targets), logits)
+    mean, each = (fast.sequence_loss(logits, targets, reduction=r) for r in ("mean", "none"))
     targets.zero_()
+    assert_close(with_gradients(mean, logits), expected)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
+        each.sum().backward()
+
+
+@pytest.mark.parametrize("classes", [1, 3, 33, 700])
+@pytest.mark.parametrize("steps", [1, 5, 40])
+@pytest.mark.parametrize("label_smoothing", [0, 0.2])
+def test_transposed_logits_get_a_gradient_in_their_own_layout(cpu, classes, steps, label_smoothing):
+    scores, targets = randn(B, classes, steps), torch.randint(classes, (B, steps))
+    targets[1, ::3] = -100
+    logits = scores.transpose(1, 2)
+    expected = 0.3 * F.cross_entropy(scores, targets, label_smoothing=label_smoothing)
+    loss = 0.3 * fast.sequence_loss(logits, targets, label_smoothing=label_smoothing)
+    assert_close(with_gradients(loss, scores), with_gradients(expected, scores))
+    assert torch.autograd.grad(loss, logits)[0].transpose(1, 2).is_contiguous()
+
+
+def test_a_gradient_that_was_formed_early_serves_a_retained_graph():
+    logits, targets = randn(B, V), torch.randint(V, (B,))
+    (expected,) = torch.autograd.grad(F.cross_entropy(logits, targets), logits)
+    loss = fast.sequence_loss(logits, targets)
+    for factor, retain in ((1, True), (2, True), (3, False)):
+        (grad,) = torch.autograd.grad(factor * loss, logits, retain_graph=retain)
+        assert_close(grad, factor * expected)
+        grad.zero_()
+    with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
 
 

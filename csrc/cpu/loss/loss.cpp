@@ -20,7 +20,7 @@ class LivePositions {
     const Index total = criterion.batch * criterion.steps;
     positions = arena.array<Position>(total);
     targets_ = arena.array<Index>(total);
-    factors_ = arena.array<double>(total);
+    if (criterion.weights || criterion.results() != 1) factors_ = arena.array<double>(total);
     scales_ = arena.array<T>(total);
     losses_ = arena.array<T>(total);
     sums_ = arena.array<double>(criterion.results());
@@ -47,7 +47,8 @@ class LivePositions {
   }
 
   void reduce(void* loss) const {
-    sum_by_result([&](Index i) { return factors_[i] * losses_[i]; });
+    const double equal = share();
+    sum_by_result([&](Index i) { return (factors_ ? factors_[i] : equal) * losses_[i]; });
     std::copy_n(sums_, criterion_.results(), as<T>(loss));
   }
 
@@ -56,25 +57,33 @@ class LivePositions {
     const Criterion c = criterion_;
     const Index outer = c.time_major ? c.steps : c.batch, inner = c.time_major ? c.batch : c.steps;
     Index live = 0, other = outer * inner;
+    // Copies, which no store below can change.
+    Position* const list = positions;
+    Index* const targets = targets_;
+    double* const factors = factors_;
     for (std::int32_t i = 0; i < outer; ++i) {
       for (std::int32_t j = 0; j < inner; ++j) {
         const Position at = c.time_major ? Position{j, i} : Position{i, j};
         const double weight = c.weight(at.row, at.step);
         if (weight == 0) {
-          positions[--other] = at;
+          list[--other] = at;
           continue;
         }
-        positions[live] = at;
+        list[live] = at;
         // They have been checked, but another thread may have written to them since.
-        targets_[live] = std::clamp<Index>(c.target(at.row, at.step), 0, c.classes - 1);
-        factors_[live++] = weight;
+        targets[live] = std::clamp<Index>(c.target(at.row, at.step), 0, c.classes - 1);
+        if (factors) factors[live] = weight;
+        ++live;
       }
     }
     count = live;
   }
 
+  double share() const { return criterion_.is_mean() ? 1.0 / larger(count, 1) : 1; }
+
   void weigh() {
     const Criterion c = criterion_;
+    if (!factors_) return std::fill(scales_, scales_ + count, T(share() * c.upstream(0)));
     if (c.is_mean()) sum_by_result([&](Index i) { return factors_[i]; });
     const auto scale = [&](auto result_of) {
       for (Index i = 0; i < count; ++i) {
@@ -104,7 +113,7 @@ class LivePositions {
 
   const Criterion& criterion_;
   Index* targets_;
-  double* factors_;  // each position's share of its result
+  double* factors_ = nullptr;  // each position's share of its result, unless all have share()
   T *scales_, *losses_;
   double* sums_;
 };
@@ -113,8 +122,9 @@ constexpr Index kSoftmaxCost = 24;               // multiply-adds per logit
 constexpr Index kLogitsPerCheckpoint = 1 << 24;  // for each thread
 
 template <class T>
-void run_loss(const LossProblem& problem) {
+void run_loss(const LossProblem& problem, Index logit_stride, Index grad_stride) {
   const Index classes = problem.criterion.classes;
+  const bool strided = logit_stride != 1 || grad_stride != 1;
   Arena arena;
   const LivePositions<T> live(problem.criterion, arena);
   const Plan plan = plan_loss(live.count, classes, thread_count(), forced_plan());
@@ -123,15 +133,23 @@ void run_loss(const LossProblem& problem) {
     const Index stretch = plan.threads * larger(1, kLogitsPerCheckpoint / classes);
     for (Index done = 0; done < live.count; done += stretch) {
       executor.checkpoint();
-      executor.spread(
-          smaller(stretch, live.count - done), kSoftmaxCost * classes,
-          [&](Index first, Index rows) {
-            const Position* positions = live.positions + done + first;
-            executor.kernels.softmax(live.softmax(done + first, rows, {problem.logits, positions},
-                                                  {problem.dlogits, positions}));
-          });
+      executor.spread(smaller(stretch, live.count - done), kSoftmaxCost * classes,
+                      [&](Index first, Index rows) {
+                        const Position* positions = live.positions + done + first;
+                        Softmax<T> job =
+                            live.softmax(done + first, rows, {problem.logits, positions},
+                                         {problem.dlogits, positions});
+                        Arena own;
+                        job.logit_stride = logit_stride, job.grad_stride = grad_stride;
+                        if (strided) job.scratch = own.array<T>(classes * executor.kernels.lanes);
+                        executor.kernels.softmax(job);
+                      });
     }
-    live.zero_others(executor, problem.dlogits, classes);
+    // Classes that lie apart are each a row of their own.
+    const Index width = grad_stride == 1 ? classes : 1;
+    for (Index first = 0; first < classes; first += width) {
+      live.zero_others(executor, problem.dlogits.from(first * grad_stride), width);
+    }
   });
   live.reduce(problem.loss);
 }
@@ -195,8 +213,8 @@ void run_linear_loss(const LinearLossProblem& problem) {
 
 }  // namespace
 
-void loss(const LossProblem& problem) {
-  visit_float(problem.dtype, [&]<class T>(T) { run_loss<T>(problem); });
+void loss(const LossProblem& problem, Index logit_stride, Index grad_stride) {
+  visit_float(problem.dtype, [&]<class T>(T) { run_loss<T>(problem, logit_stride, grad_stride); });
 }
 
 void linear_loss(const LinearLossProblem& problem) {

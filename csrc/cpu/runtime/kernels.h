@@ -29,6 +29,9 @@ struct Softmax {
   const T* scales;
   T smoothing;
   T* losses;
+  // From one class to the next. Unless both are 1, `scratch` must hold a vector for each class.
+  Index logit_stride = 1, grad_stride = 1;
+  T* scratch = nullptr;
 };
 
 enum class Function { kExp, kLog, kSigmoid, kTanh };

@@ -37,16 +37,8 @@ def loss_and_grads(
 ) -> list[Tensor]:
     """Return the loss, then the gradients that are `wanted` among those of x, weight and bias."""
     backend = backend_of(x.device)
-    criterion = (
-        backend.integers("targets", targets),
-        None if weights is None else backend.factors("weights", weights),
-        None if lengths is None else backend.integers("lengths", lengths),
-        None if dloss is None else backend.factors("dloss", dloss),
-        ignore_index,
-        label_smoothing,
-        time_major,
-        reduction,
-    )
+    options = ignore_index, label_smoothing, time_major, reduction
+    criterion = backend.criterion(targets, weights, lengths, dloss, options)
     results: tuple[Tensor | None, ...]
     with backend.running("fastrnn::cross_entropy"):
         if weight is None:

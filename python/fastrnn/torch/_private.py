@@ -34,6 +34,7 @@ fp32_precision: Callable[[str, str], str] = _find("_C._get_fp32_precision_getter
 to_dlpack: Callable[[Tensor], object] = _find("_C._to_dlpack")
 # Unlike `torch.profiler.record_function`, it costs next to nothing while no profiler runs.
 profiled: Callable[[str], Any] = _find("_C._profiler._RecordFunctionFast")
+keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph")
 destroy: Callable[[torch.library.Library], None] = _find("library.Library._destroy")
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 _disable_dynamo = _find("_compile._disable_dynamo")

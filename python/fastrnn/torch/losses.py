@@ -7,10 +7,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .. import _options
-from . import _private
+from ..losses import loss_settings
+from . import _eager_loss, _private
 from ._arguments import as_tensor, check_floats
 from ._backend import can_run_on, kind_of
 from ._loss import cross_entropy
+
+_DEFAULTS = loss_settings()
 
 
 class LossOptions(TypedDict, total=False):
@@ -36,6 +39,9 @@ def sequence_loss(
     `batch_first` stands for `time_major`. It has no default, and is needed with `lengths`
     and with the reductions "per_sequence" and "per_step". Half types give a float32 loss.
     """
+    # The checks below would take as long as a small loss.
+    if weights is None and not options and _is_int64(targets) and _eager_loss.takes(logits):
+        return _eager_loss.loss(logits, (targets, None, None, None, *_DEFAULTS))
     check_floats("logits", logits)
     return _loss(logits, None, None, targets, weights, "highest", **options)
 
@@ -64,6 +70,13 @@ def linear_sequence_loss(
     if precision is not None:
         _options.choice("precision", precision, _options.PRECISIONS)
     return _loss(x, weight, bias, targets, weights, _precision(weight, precision), **options)
+
+
+def _is_int64(value: object) -> bool:
+    """And on the host, as the extension takes it."""
+    return (
+        type(value) is Tensor and value.dtype is torch.int64 and value.is_cpu and not value.is_neg()
+    )
 
 
 def _precision(weight: Tensor, chosen: str | None) -> str:
@@ -110,16 +123,14 @@ def _loss(
             "weights must not require a gradient: detach them, or multiply them with the result "
             "of reduction='none'"
         )
-    return cross_entropy(
-        x,
-        weight,
-        bias,
-        targets,
-        weights,
-        as_tensor("lengths", lengths),
+    lengths = as_tensor("lengths", lengths)
+    options = (
         _options.integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
         _options.probability("label_smoothing", label_smoothing),
         batch_first is not None and not _options.flag("batch_first", batch_first),
         reduction,
-        precision,
     )
+    if weight is None and reduction in ("mean", "sum") and _eager_loss.takes(x):
+        criterion = _eager_loss.CPU.criterion(targets, weights, lengths, None, options)
+        return _eager_loss.loss(x, criterion)
+    return cross_entropy(x, weight, bias, targets, weights, lengths, *options, precision)
