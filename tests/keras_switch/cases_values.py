@@ -18,6 +18,7 @@ from keras_helpers import (
     total,
 )
 
+import fastrnn.keras
 from devices import has_bf16_products
 from helpers import ACTIVATIONS, HOST
 from random_cases import SEEDS, chance, choice, independent
@@ -134,6 +135,28 @@ def test_mixed_precision(policy, tolerance):
     check(layer, tolerance, mask=MASK, training=True)
     with switched():
         assert keras.backend.standardize_dtype(layer(X).dtype) == layer.compute_dtype
+
+
+@pytest.mark.parametrize(
+    ("activation", "calls"), [("softmax", 1), (lambda x: ops.softmax(x, axis=0), STEPS)]
+)
+def test_a_dense_head_is_one_product_and_gives_the_same_loss(activation, calls, monkeypatch):
+    layer = built(layers.TimeDistributed(layers.Dense(2, activation)), X.shape)
+    own, seen = layers.Dense.call, []
+    monkeypatch.setattr(layers.Dense, "call", lambda *a, **k: seen.append(1) or own(*a, **k))
+
+    def loss(x):  # so sure that it matters whether the loss clips probabilities or finds the logits
+        y = layer(30 * x, mask=ops.array(MASK))
+        return ops.sum(keras.losses.categorical_crossentropy(ops.ones_like(y), y))
+
+    def compute():
+        return compiled(lambda x: (loss(x), gradients(loss, [x])))(ops.array(X))
+
+    expected = compute()
+    seen.clear()
+    with fastrnn.keras.enable():
+        assert_close(compute(), expected)
+    assert len(seen) == 2 * calls
 
 
 def test_float64():

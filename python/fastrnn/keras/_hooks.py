@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from ._head import at_once
 from ._layer import inner_loop
 
 _GATED = keras.layers.LSTM, keras.layers.GRU
@@ -21,6 +22,7 @@ _made: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 def install(precision: str | None) -> None:
     for cls in (keras.layers.RNN, *_GATED):
         _replace(cls, "inner_loop", _loop_of(cls, precision))
+    _replace(keras.layers.TimeDistributed, "call", _head_call())
     for step in _STEPS:
         _replace(keras.Model, f"make_{step}_function", _maker_of(step))
 
@@ -65,6 +67,16 @@ def _loop_of(cls: Any, precision: str | None) -> Callable[..., Any]:
         return own(layer, sequences, initial_state, mask, training)
 
     return loop
+
+
+def _head_call() -> Callable[..., Any]:
+    own = keras.layers.TimeDistributed.call
+
+    def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        y = at_once(layer, inputs, mask)
+        return own(layer, inputs, training, mask) if y is None else y
+
+    return call
 
 
 def _maker_of(step: str) -> Callable[..., Any]:

@@ -48,6 +48,13 @@ def refusal(layer: Any, x: Tensor, states: list[Tensor], mask: Any, training: An
     )
 
 
+def stays_with_keras(x: Tensor) -> bool:
+    """Whether any layer's call on x would."""
+    if bridge is None or (BACKEND == "torch" and bridge.is_compiling()):
+        return True
+    return _is_exporting() or bridge.refusal(x) is not None
+
+
 def _is_exporting() -> bool:
     frame = inspect.currentframe()
     while frame and not str(frame.f_globals.get("__name__")).startswith(_EXPORTERS):
