@@ -67,12 +67,12 @@ struct Int8 : Integers {
     return sum;
   }
 #elif defined(__AVX2__)
-  static constexpr int kLowest = -128, kSpareRegisters = 3;
+  static constexpr int kLowest = 0, kSpareRegisters = 2;
+  // The first instruction saturates at 16 bits, unless each pair of weights adds up to 128 at most.
+  static constexpr bool kLimitsPairs = true;
 
-  // This instruction saturates at 16 bits, which two products with |a| <= 128 cannot reach.
   static FASTRNN_INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
-    const __m256i pairs =
-        _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(a)), _mm256_sign_epi8(__m256i(b), __m256i(a)));
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
     const __m256i fours = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
     asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(fours));
     return sum;

@@ -113,6 +113,19 @@ FASTRNN_INLINE void round_line(const Line& line, Floats step, Floats zero, float
   to[elements] = step[0], to[elements + 1] = zero[0];
 }
 
+// The largest sum, in size, of the first two or the last two bytes of an element.
+FASTRNN_INLINE Floats largest_pair(const Line& line) {
+  const Index elements = ceil_div(line.depth, 4);
+  Floats peak{};
+  for (Index first : {Index(0), 2 * elements}) {
+    for_each_vector<float>(elements, [&](Index e, Index n) FASTRNN_INLINE_LAMBDA {
+      const auto at = [&](Index k) { return line.at(k, larger(smaller(n, line.depth - k), 0)); };
+      peak = at_least(peak, magnitude(at(first + e) + at(first + elements + e)));
+    });
+  }
+  return max_of(peak);
+}
+
 // A column of weights, or a row of the values that they multiply.
 template <class Format, bool kWeights>
 FASTRNN_INLINE void round_line(const Line line, float* to) {
@@ -127,8 +140,11 @@ FASTRNN_INLINE void round_line(const Line line, float* to) {
     });
     below = max_of(-below), above = max_of(above), poison = sum_of(poison);
     const Line plain{line.values, nullptr, line.depth};
-    if (kWeights)
-      return round_line<Format>(plain, at_least(below, above) / 127 + poison, Floats{}, to);
+    if constexpr (kWeights) {
+      Floats peak = at_least(below, above);
+      if constexpr (requires { Format::kLimitsPairs; }) peak = at_least(peak, largest_pair(plain));
+      return round_line<Format>(plain, peak / 127 + poison, Floats{}, to);
+    }
     // Values need not lie around zero, but zero stays exact. That moves the range by up to half a
     // step, and the two margins keep it from rounding outwards.
     const Floats step = (below + above) * (1 / 254.99f) + poison;

@@ -11,7 +11,8 @@ namespace {
 template <class T>
 struct ExpConstants;
 
-// kSeries holds (e^r - 1 - r) / r² for |r| <= ln(2) / 2, lowest power first. At -kLimit the power
+// kSeries holds (e^r - 1 - r) / r² for |r| <= ln(2) / 2, and kBernoulli holds
+// (r / (e^r - 1) - 1 + r / 2) / r² in powers of r². At -kLimit the power
 // of two has an exponent field of 0, so e^x underflows to exactly zero.
 template <>
 struct ExpConstants<float> {
@@ -19,6 +20,7 @@ struct ExpConstants<float> {
   static constexpr float kLimit = 88, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   static constexpr float kSeries[] = {0.499999981f, 0.166665432f, 0.0416672018f, 0.00836658044f,
                                       0.00138825102f};  // minimax
+  static constexpr float kBernoulli[] = {0.0833331287f, -0.0013833764f};
 };
 
 template <>
@@ -29,37 +31,46 @@ struct ExpConstants<double> {
   static constexpr double kSeries[] = {
       1. / 2,     1. / 6,      1. / 24,      1. / 120,      1. / 720,       1. / 5040,
       1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+  static constexpr double kBernoulli[] = {1. / 12,       -1. / 720,     1. / 30240,
+                                          -1. / 1209600, 1. / 47900160, -691. / 1307674368000};
 };
 
-// e^x = power * (1 + rest). Kept apart, they also give e^x - 1 without cancellation near zero.
+// e^x = power · e^r, with |r| <= ln(2) / 2.
 template <class V>
-struct SplitExp {
-  V power, rest;
+struct Reduced {
+  V power, r;
 };
 
 // For |x| <= kLimit.
 template <class V>
-FASTRNN_INLINE SplitExp<V> split_exp(V x) {
+FASTRNN_INLINE Reduced<V> reduce(V x) {
   using T = Element<V>;
   using C = ExpConstants<T>;
   // Adding this rounds to an integer, and leaves that integer plus the bias in the low bits.
   constexpr T kShifter = T(3ull << (C::kMantissaBits - 1)) + C::kBias;
-  const V shifted = x * T(1.44269504088896340736) + kShifter;
-  const V n = shifted - kShifter;
-  const V r = x - n * C::kLn2High - n * C::kLn2Low;
-
-  constexpr int kTerms = sizeof(C::kSeries) / sizeof(T);
-  V series = splat(C::kSeries[kTerms - 1]);
-  FASTRNN_UNROLL
-  for (int i = kTerms - 2; i >= 0; --i) series = series * r + C::kSeries[i];
+  const V shifted = x * T(1.44269504088896340736) + kShifter, n = shifted - kShifter;
   using Unsigned = Vec<std::make_unsigned_t<Element<Bits<V>>>>;
-  return {V(Unsigned(shifted) << C::kMantissaBits), r * r * series + r};
+  return {V(Unsigned(shifted) << C::kMantissaBits), x - n * C::kLn2High - n * C::kLn2Low};
+}
+
+// Lowest power first.
+template <class V, class T, int kTerms>
+FASTRNN_INLINE V polynomial(V x, const T (&terms)[kTerms]) {
+  V sum = x * terms[kTerms - 1] + terms[kTerms - 2];
+  FASTRNN_UNROLL
+  for (int i = kTerms - 3; i >= 0; --i) sum = sum * x + terms[i];
+  return sum;
+}
+
+template <class V>
+FASTRNN_INLINE V small_expm1(V r) {
+  return r * r * polynomial(r, ExpConstants<Element<V>>::kSeries) + r;
 }
 
 template <class V>
 FASTRNN_INLINE V exp_of_nonpositive(V x) {
-  const auto [power, rest] = split_exp(at_least(splat(-ExpConstants<Element<V>>::kLimit), x));
-  return power * rest + power;
+  const auto [power, r] = reduce(at_least(splat(-ExpConstants<Element<V>>::kLimit), x));
+  return power * small_expm1(r) + power;
 }
 
 // For finite x >= 1, or NaN.
@@ -87,14 +98,17 @@ FASTRNN_INLINE V clamp(V x, Element<V> limit) {
 
 template <class V>
 struct VectorMath {
+  // As it divides anyway, it takes e^r as (b + r) / b, and b = r / (e^r - 1) has a short series.
   static FASTRNN_INLINE V sigmoid(V x) {
-    const auto [power, rest] = split_exp(-clamp(x, ExpConstants<Element<V>>::kLimit));
-    return 1 / (power * rest + (power + 1));
+    using T = Element<V>;
+    const auto [power, r] = reduce(-clamp(x, ExpConstants<T>::kLimit));
+    const V b = r * r * polynomial(r * r, ExpConstants<T>::kBernoulli) + (1 - r * T(0.5));
+    return b / (power * (b + r) + b);
   }
 
   static FASTRNN_INLINE V tanh(V x) {
-    const auto [power, rest] = split_exp(clamp(x + x, 40));  // tanh(20) rounds to 1
-    const V expm1 = power * rest + (power - 1);
+    const auto [power, r] = reduce(clamp(x + x, 40));  // tanh(20) rounds to 1
+    const V expm1 = power * small_expm1(r) + (power - 1);
     return expm1 / (expm1 + 2);
   }
 

@@ -107,6 +107,26 @@ FASTRNN_INLINE Vec<T> load(const T* p, Index n) {
 #endif
 }
 
+// Writes n < kCount elements of a vector of kCount: half of it or not, then a quarter, and so on.
+template <int kCount, class T, class V>
+FASTRNN_INLINE void store_in_halves(T* p, V v, Index n) {
+  constexpr int kHalf = kCount / 2;
+  if constexpr (kHalf == 1) {
+    if (n & 1) *p = v[0];
+  } else {
+    using Half = VectorOf<T, kHalf * sizeof(T)>;
+    const auto half = [&]<int kFirst, int... kI>(std::integer_sequence<int, kI...>)
+                          FASTRNN_INLINE_LAMBDA { return typename Half::Type{v[kFirst + kI]...}; };
+    constexpr auto kEach = std::make_integer_sequence<int, kHalf>{};
+    auto rest = half.template operator()<0>(kEach);
+    if (n & kHalf) {
+      *reinterpret_cast<typename Half::Unaligned*>(p) = rest;
+      p += kHalf, rest = half.template operator()<kHalf>(kEach);
+    }
+    store_in_halves<kHalf>(p, rest, n);
+  }
+}
+
 // Writes min(n, lanes) elements.
 template <class T>
 FASTRNN_INLINE void store(T* p, Vec<T> v, Index n) {
@@ -117,11 +137,7 @@ FASTRNN_INLINE void store(T* p, Vec<T> v, Index n) {
   if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(p, (1u << n) - 1, v);
   if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(p, (1u << n) - 1, v);
 #else
-  // AVX2's masked store is microcoded on AMD, and slower than this.
-  FASTRNN_UNROLL
-  for (int i = 0; i < kLanes<T> - 1; ++i) {
-    if (i < n) p[i] = v[i];
-  }
+  store_in_halves<kLanes<T>>(p, v, n);  // AVX2's masked store is microcoded on AMD
 #endif
 }
 
