@@ -10,7 +10,7 @@ operands that it needs, so XLA frees the others.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,9 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from . import _xla
 
-Inputs: TypeAlias = Mapping[str, Array]
-Names: TypeAlias = tuple[str, ...]
-Plain: TypeAlias = Callable[[Inputs], Sequence[Array]]
+type Inputs = Mapping[str, Array]
+type Names = tuple[str, ...]
+type Plain = Callable[[Inputs], Sequence[Array]]
 
 
 class Kernel(Protocol):
@@ -248,8 +248,9 @@ def _as_more_rows(operands: Sequence[Array], mapped: dict[int, Array], use: Use)
     ]
 
 
-def _prune(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Under `checkpoint`, the first pass then writes no tape."""
+    equation = others[-1]  # JAX 0.12 passes the live inputs before it, and 0.11 does not
     use = equation.params["use"]
     if not any(used[use.outputs :]):
         outputs, use = equation.outvars[: use.outputs], use._replace(wanted=())
