@@ -69,7 +69,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     # GCC would park spare pointers in vector registers, and fetch them through the busiest ports.
     list(APPEND avx512 -mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec)
   endif()
-  add_kernels(avx2 simd/table -mavx2 -mfma)
+  add_kernels(avx2 simd/table -mavx2 -mfma -mf16c)
   add_kernels(avx512 simd/table ${avx512})
   add_kernels(bf16 gemm/bf16_kernel ${avx512} -mavx512bw -mavx512bf16)
   add_kernels(avx2_integers gemm/integer_table -DFASTRNN_EXACT=kTable_avx2 -mavx2 -mfma)

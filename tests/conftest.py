@@ -43,6 +43,7 @@ ROUTES = {
     "rows-unpacked": {"split": "rows", "pack": False, "grain": 1},
     "units-packed": {"split": "units", "pack": True, "grain": 1, "min_lines": 1},
     "units-unpacked": {"split": "units", "pack": False, "grain": 1, "min_lines": 1},
+    "pipeline": {"split": "pipeline", "group_rows": 4, "chunk_rows": 3, "grain": 1},
     "rows-in-pieces": {"split": "rows", "group_rows": 2, "chunk_rows": 5, "grain": 1},
     "units-in-pieces": {"split": "units", "group_rows": 3, "chunk_rows": 1, "grain": 1},
 }

@@ -22,11 +22,12 @@ inline void override_plan(std::optional<std::string> split, std::optional<bool> 
     if (size && (*size < 1 || *size > INT32_MAX)) throw py::value_error("sizes must be positive");
   }
   cpu::PlanOverride forced{{}, pack, share_packed, group_rows, chunk_rows, grain, min_lines};
-  if (split) forced.split = cpu::Split(api::choice("split", *split, {"rows", "units"}));
+  if (split) forced.split = cpu::Split(api::choice("split", *split, cpu::kSplitNames));
   cpu::override_plan(forced);
 }
 
-// The plan of a call on the current threads, and the sizes of its tasks. Nothing is computed.
+// The plan of a call on the current threads, with 1 MiB of L2 for each, and the sizes of its tasks.
+// Nothing is computed.
 inline py::dict describe_plan(const Stack& stack, const std::vector<std::uint32_t>& lengths,
                               bool training) {
   using namespace py::literals;
@@ -36,7 +37,7 @@ inline py::dict describe_plan(const Stack& stack, const std::vector<std::uint32_
   const Problem problem{.batch = batch, .steps = steps, .padding = {wide.data()}};
   const cpu::Timeline timeline = cpu::Timeline::of(problem, arena);
   const cpu::Plan plan = cpu::plan_stack(stack, batch, steps, timeline.positions, training,
-                                         cpu::thread_count(), cpu::forced_plan());
+                                         {cpu::thread_count(), 768 << 10}, cpu::forced_plan());
   const cpu::Schedule schedule(timeline, plan, {}, arena);
 
   std::vector<Index> shards(plan.shards), step, chunk;
@@ -57,8 +58,7 @@ inline py::dict describe_plan(const Stack& stack, const std::vector<std::uint32_
     executor.tile(schedule.max_chunk_rows, pass.before[0].units, pass.before[0].cost,
                   [&](cpu::Area area) { chunk.push_back(area.rows * area.columns); });
   });
-  return py::dict("threads"_a = plan.threads,
-                  "split"_a = plan.split == cpu::Split::kRows ? "rows" : "units",
+  return py::dict("threads"_a = plan.threads, "split"_a = cpu::kSplitNames[int(plan.split)],
                   "share_packed"_a = plan.share_packed, "shard_positions"_a = shards,
                   "step_areas"_a = step, "chunk_areas"_a = chunk);
 }

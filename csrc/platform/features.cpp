@@ -1,5 +1,8 @@
 #include "platform/features.h"
 
+#include <algorithm>
+#include <fstream>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -26,6 +29,24 @@ Features features() {
   has.dotprod = true;
 #endif
   return has;
+}
+
+std::int64_t level2_bytes() {
+  std::int64_t kilobytes = 0;
+#if defined(__x86_64__)
+  // Leaf 4 is Intel's own account. Its copy in AMD's leaf is often wrong under a hypervisor.
+  unsigned a, b, c, d;
+  if (__get_cpuid_count(4, 2, &a, &b, &c, &d) && (a >> 5 & 7) == 2) {
+    kilobytes =
+        std::int64_t((b >> 22) + 1) * ((b >> 12 & 1023) + 1) * ((b & 4095) + 1) * (c + 1) >> 10;
+  } else if (__get_cpuid(0x80000006, &a, &b, &c, &d)) {
+    kilobytes = c >> 16;
+  }
+#else
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index2/size") >> kilobytes;
+#endif
+  // A larger one is shared by several cores.
+  return std::clamp<std::int64_t>(kilobytes ? kilobytes : 1024, 256, 2048) << 10;
 }
 
 }  // namespace fastrnn::platform

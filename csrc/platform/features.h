@@ -1,6 +1,8 @@
 // What this machine's processor has.
 #pragma once
 
+#include <cstdint>
+
 namespace fastrnn::platform {
 
 // Instructions that the operating system allows too.
@@ -10,5 +12,8 @@ struct Features {
 };
 
 Features features();
+
+// The size of a core's second-level cache.
+std::int64_t level2_bytes();
 
 }  // namespace fastrnn::platform

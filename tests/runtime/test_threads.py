@@ -29,7 +29,7 @@ def test_a_call_repeats_bit_for_bit(backend, route, cell, sizes):
         assert_same(backend.run(layer, **problem), first)
 
 
-@pytest.mark.parametrize("split", ["rows", "units"])
+@pytest.mark.parametrize("split", ["rows", "units", "pipeline"])
 @pytest.mark.parametrize("threads", [1, 2, 5, 17])
 def test_any_number_of_threads(split, threads):
     fastrnn.set_num_threads(threads)

@@ -64,7 +64,7 @@ CUDA_PLANS = st.fixed_dictionaries(
 CPU_PLANS = st.fixed_dictionaries(
     {
         "threads": size(3, 7),
-        "split": choice(None, "rows", "units"),
+        "split": choice(None, "rows", "units", "pipeline"),
         "pack": choice(None, False, True),
         "group_rows": st.none() | between(1, 12),
         "chunk_rows": st.none() | between(1, 40),

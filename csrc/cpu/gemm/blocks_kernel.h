@@ -12,13 +12,13 @@ namespace {
 constexpr Index kRowBlock = 384;
 // Up to here, row-major weights are not reused enough to repay a copy.
 constexpr Index kInPlaceRows = 12;
-// Nor up to here, if they are read in slabs. The fewer the rows, the more they wait for memory, and
-// the fewer streams it serves well.
-constexpr Index kSlabRows = 64, kSlabDepth = 64, kThinSlabDepth = 16, kPageBytes = 4096;
+// Nor up to kFewRows, if they are read in slabs. The fewer the rows, the more they wait for memory,
+// and the fewer streams it serves well.
+constexpr Index kSlabDepth = 64, kThinSlabDepth = 16, kPageBytes = 4096;
 
 // One row through weights much larger than L1 goes strip by strip: L2 delivers one sequential
 // stream faster than several. Otherwise it goes in panels, several of which fit in L1.
-constexpr Index kOneStreamBytes = 96 << 10, kRowPanelBytes = 16 << 10, kLevel2Bytes = 768 << 10;
+constexpr Index kOneStreamBytes = 96 << 10, kRowPanelBytes = 16 << 10;
 // From this depth on, fetching a tile's part of c in advance costs next to nothing.
 constexpr Index kPrefetchDepth = 96;
 
@@ -148,7 +148,7 @@ FASTRNN_INLINE void multiply_row(const Product<T>& job) {
       larger(strips * strip_bytes, job.hints.weights * sizeof(T) / Format::kPerElement);
   // Going backwards breaks the stream, which only pays if the weights slightly overflow a cache.
   const bool descending =
-      job.hints.descending && (bytes <= kOneStreamBytes || bytes > kLevel2Bytes);
+      job.hints.descending && (bytes <= kOneStreamBytes || bytes > kCachedBytes);
   const int shift = bytes > kOneStreamBytes             ? 0
                     : 4 * strip_bytes <= kRowPanelBytes ? 2
                                                         : 2 * strip_bytes <= kRowPanelBytes;
@@ -193,8 +193,8 @@ void multiply_by_slabs(const Product<T>& job, Index slab_depth) {
 
 template <class T>
 __attribute__((noinline)) void multiply_blocks(const Product<T>& job) {
-  if (suits_dots(job)) return job.rows == 1 ? dot_row(job) : dot_rows(job);
-  if (job.b.layout == Matrix<T>::kRowMajor && !job.transposed && job.rows <= kSlabRows) {
+  if (suits_dots(job)) return dots<kDTypeOf<T>>(job);
+  if (job.b.layout == Matrix<T>::kRowMajor && !job.transposed && job.rows <= kFewRows) {
     // A last, partial vector cannot be read in place; the columns before it can.
     const Index whole = job.columns / kLanes<T> * kLanes<T>;
     if (0 < whole && whole < job.columns) {

@@ -29,6 +29,9 @@ class Linear {
         pitch_(units),
         all_columns_(blocks == 1 || units * sizeof(T) % kCacheLine == 0 ? blocks * units : 0) {}
 
+  // For a matrix that holds halves. It cannot be packed, and takes kFewRows rows at most.
+  void read_as(DType stored) { stored_ = stored, all_columns_ = 0; }
+
   Index units() const { return units_; }
 
   // As a table, each of the matrix's rows lies in one piece, with the bias added, for look_up.
@@ -76,8 +79,21 @@ class Linear {
       const int block = hints.descending ? blocks_ - 1 - i : i;
       const Index column = block * pitch_ + area.column;
       const Rows<T> result = c.from(0, block * pitch + area.column);
-      kernels.multiply({area.rows, columns, depth_, a, matrix_.from(0, column, kernels.lanes),
-                        result, adds ? result : Rows<T>{bias_}.from(0, column), false, hints});
+      Product<T> product{area.rows,
+                         columns,
+                         depth_,
+                         a,
+                         matrix_.from(0, column, kernels.lanes),
+                         result,
+                         adds ? result : Rows<T>{bias_}.from(0, column),
+                         false,
+                         hints};
+      if (is_half(stored_)) {
+        product.b.data = as<T>(as<std::uint16_t>(matrix_.data) + (product.b.data - matrix_.data));
+        kernels.multiply_halves(product, stored_);
+      } else {
+        kernels.multiply(product);
+      }
     }
   }
 
@@ -166,6 +182,7 @@ class Linear {
   const IntegerKernels* integers_ = nullptr;  // if the matrix is packed for them
   const float* balance_ = nullptr;
   Rows<T> unrounded_;
+  DType stored_ = kDTypeOf<T>;
   int blocks_ = 0;
   bool exact_ = false;
   Index units_ = 0, depth_ = 0;

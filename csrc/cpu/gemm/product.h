@@ -7,6 +7,8 @@ namespace fastrnn::cpu {
 
 // A panel of b, one tile wide and this many elements deep, is reused by every row tile of a block.
 inline constexpr Index kDepthBlock = 256;
+// So few rows do not repay a copy of the weights.
+inline constexpr Index kFewRows = 64;
 // In integers, this many elements follow each block of depth, and say what the integers stand for.
 inline constexpr Index kScaleElements = 2;
 

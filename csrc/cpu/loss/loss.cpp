@@ -143,8 +143,8 @@ void run_linear_loss(const LinearLossProblem& problem) {
   const Index classes = problem.criterion.classes, width = problem.width;
   Arena arena;
   const LivePositions<T> live(problem.criterion, arena);
-  const Plan plan =
-      plan_linear_loss(live.count, classes, width, problem.dtype, thread_count(), forced_plan());
+  const Plan plan = plan_linear_loss(live.count, classes, width, problem.dtype,
+                                     machine_of(kernels, thread_count()), forced_plan());
   const Index shards = plan.shards, chunk = smaller(plan.chunk_rows, ceil_div(live.count, shards));
   const Rows<T> all_x = arena.rows<T>(shards * chunk, kernels.stride(width));
   const Rows<T> all_logits = arena.rows<T>(shards * chunk, kernels.stride(classes));

@@ -4,7 +4,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/rnn/fingerprint.h"
-#include "cpu/rnn/sweep.h"
+#include "cpu/rnn/pipeline.h"
 #include "cpu/rnn/tape.h"
 #include "cpu/runtime/isa.h"
 
@@ -37,6 +37,7 @@ struct Driver {
   const FrozenWeights<T>* frozen;
   const Executor<T>& executor;
   Arena& arena;
+  std::vector<Sweep> waiting = {};  // for a pipeline
 
   static DType stored_type() { return kDTypeOf<T>; }
 
@@ -50,7 +51,8 @@ struct Driver {
     executor.copy({schedule.count, width, schedule.rows_of(to), schedule.rows_of(from), true});
   }
 
-  void run(std::span<const Sweep> sweeps) const {
+  void run(std::span<const Sweep> sweeps) {
+    if (call.plan.split == Split::kPipeline) return waiting.push_back(sweeps[0]);
     const Index shards = call.plan.shards;
     Arena common;
     std::optional<Weights<T>> shared[2];
@@ -73,6 +75,20 @@ struct Driver {
     }
   }
 
+  void run_waiting() const {
+    if (waiting.empty()) return;
+    std::deque<SweepRunner<T>> runners;
+    std::vector<PartialSums<T>*> sums;
+    for (const Sweep& sweep : waiting) {
+      sums.push_back(call.problem.backward ? start_sums(sweep, arena) : nullptr);
+      runners.emplace_back(call, sweep, weights_for(sweep, executor, arena), sums.back(), arena);
+    }
+    run_pipeline(call, runners, executor);
+    for (std::size_t i = 0; call.problem.backward && i < waiting.size(); ++i) {
+      finish_sums(waiting[i], sums[i], arena);
+    }
+  }
+
  private:
   Weights<T> weights_for(const Sweep& sweep, const Executor<T>& packer, Arena& memory) const {
     if (frozen) return frozen->sweeps[sweep.index];
@@ -86,7 +102,8 @@ struct Driver {
             *sweep.pass,
             sweep.own(call.problem.params, program.params.size()),
             sweep.layer > 0 || call.problem.x,
-            {repays && (plan.pack || call.problem.backward), plan.pack},
+            {repays && (plan.pack || call.problem.backward), plan.pack, false,
+             call.schedule.max_chunk_rows <= kFewRows},
             packer,
             memory};
   }
@@ -152,6 +169,7 @@ void run_layers(const CallContext<T>& call, const Timeline& timeline, const Tape
   const auto& [stack, problem, kernels, plan, schedule, tokens] = call;
   Driver<T> driver{call, frozen, executor, arena};
   LayerLoop(stack, problem, tape ? &tape->records() : nullptr, driver).run();
+  driver.run_waiting();
   if (problem.backward) {
     zero_padding(executor, schedule, timeline, problem.summands, problem.summands.step_stride);
     return zero_padding(executor, schedule, timeline, problem.x, stack.first.input_width());
@@ -168,7 +186,7 @@ void run_forward(const Stack& stack, const Problem& problem, const FrozenWeights
   Arena arena;
   const Timeline timeline = Timeline::of(problem, arena);
   const Plan plan = plan_stack(stack, problem.batch, timeline.longest, timeline.positions,
-                               problem.tape, thread_count(), forced_plan());
+                               problem.tape, machine_of(kernels, thread_count()), forced_plan());
   const Schedule schedule(timeline, plan, problem.padding, arena);
   std::optional<Tape<T>> tape;
   if (problem.tape) tape.emplace(stack, kernels, problem, timeline.positions);

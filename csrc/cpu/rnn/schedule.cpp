@@ -8,6 +8,7 @@ namespace fastrnn::cpu {
 Schedule::Schedule(const Timeline& timeline, const Plan& plan, const Padding& padding, Arena& arena)
     : count(timeline.positions),
       positions(arena.array<Position>(count)),
+      chunks_at_once(plan.split == Split::kPipeline ? kParts : 1),
       groups_(arena.array<Group>(timeline.batch / plan.group_rows + plan.shards)),
       first_group_(arena.array<Index>(plan.shards + 1)) {
   if (const std::uint32_t* next = timeline.live_steps) {

@@ -16,6 +16,7 @@ namespace fastrnn::cpu {
 // A run of slots, which are positions [first, first + count).
 struct Chunk {
   Index slot, slots, first, count;
+  Index scratch = 0;  // its first row, among those of the values that last for a chunk
 
   Index nth_slot(Index i, bool descending) const { return slot + (descending ? slots - 1 - i : i); }
 };
@@ -49,6 +50,7 @@ class Schedule {
   Index count;          // of positions
   Position* positions;  // [count]
   Index max_group_rows = 0, max_chunk_rows = 0;
+  int chunks_at_once;  // in a sweep
 
   Schedule(const Timeline& timeline, const Plan& plan, const Padding& padding, Arena& arena);
 

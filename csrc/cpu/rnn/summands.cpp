@@ -28,7 +28,8 @@ template <class T>
 void run_sums(const Stack& stack, const SumProblem& problem) {
   const Kernels<T>& kernels = kernels_for<T>(stack);
   const Index parts = problem.summands.size(), width = stack.summand_column(stack.sweeps());
-  const Plan plan = plan_sums(stack, parts * problem.rows, thread_count(), forced_plan());
+  const Plan plan =
+      plan_sums(stack, parts * problem.rows, machine_of(kernels, thread_count()), forced_plan());
   const Index together = smaller(parts, larger(plan.chunk_rows / problem.rows, 1));
   Arena arena;
   // Whole vectors are read from any column on.

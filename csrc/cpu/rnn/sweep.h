@@ -39,24 +39,50 @@ class SweepRunner {
     if (first.counter == Cursor::kInSchedule) records_ = {first.data, first.stride};
   }
 
+  SweepRunner(const SweepRunner&) = delete;
+
   void run(Index shard, const Executor<T>& executor) const {
     bool first = true;
     for (const Group& group : call_.schedule.groups(shard)) {
-      load_states(group);
-      for (const BoundPhase<T>& phase : phases_.start) {
-        phases_.run(phase, {{}, group.members}, {0, group.rows, 0, phase.units});
-      }
+      begin(group);
       group.for_each_chunk(call_.plan.chunk_rows, descending_, [&](Chunk chunk) {
         const ChunkSums<T> sums{executor, chunk.count, std::exchange(first, false)};
-        transfer(Link::kRead, chunk, executor);
-        run_hoisted(phases_.before, chunk, shard, sums);
-        run_steps(group, chunk, executor);
-        run_hoisted(phases_.after, chunk, shard, sums);
-        transfer(Link::kWrite, chunk, executor);
+        for (int part = 0; part < kParts; ++part) run(Part(part), group, chunk, shard, sums);
       });
-      store_states(group);
+      end(group);
     }
-    for (std::size_t i = 0; first && sums_ && i < sweep_.program->params.size(); ++i) {
+    if (first) zero_sums(shard, executor);
+  }
+
+  // The pieces of that, for a pipeline.
+
+  bool is_descending() const { return descending_; }
+
+  void begin(const Group& group) const {
+    load_states(group);
+    for (const BoundPhase<T>& phase : phases_.start) {
+      phases_.run(phase, {{}, group.members}, {0, group.rows, 0, phase.units});
+    }
+  }
+
+  void run(Part part, const Group& group, Chunk chunk, Index shard,
+           const ChunkSums<T>& sums) const {
+    if (part == Part::kBefore) {
+      transfer(Link::kRead, chunk, sums.executor);
+      run_hoisted(phases_.before, chunk, shard, sums);
+    } else if (part == Part::kSteps) {
+      run_steps(group, chunk, sums.executor);
+    } else {
+      run_hoisted(phases_.after, chunk, shard, sums);
+      transfer(Link::kWrite, chunk, sums.executor);
+    }
+  }
+
+  void end(const Group& group) const { store_states(group); }
+
+  // For a shard that has no chunk.
+  void zero_sums(Index shard, const Executor<T>& executor) const {
+    for (std::size_t i = 0; sums_ && i < sweep_.program->params.size(); ++i) {
       sums_[i].zero(shard, executor);
     }
   }
@@ -83,7 +109,8 @@ class SweepRunner {
 
   Cursor cursor_at(Index position, Chunk chunk, Index turn = 0) const {
     const Index now = turn % 2 * call_.schedule.max_group_rows;
-    return {{0, position, position - chunk.first, now, call_.schedule.max_group_rows - now},
+    return {{0, position, position - chunk.first + chunk.scratch, now,
+             call_.schedule.max_group_rows - now},
             call_.schedule.positions + position};
   }
 

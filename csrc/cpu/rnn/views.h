@@ -20,8 +20,9 @@ const View<T>* place_values(const Sweep& sweep, const Layout<T>& layout, const S
   };
   const auto temporary = [&](Id id) {
     if (views[id].data) return;
-    values[id].by_position ? scratch(id, schedule.max_chunk_rows, Cursor::kInChunk)
-                           : scratch(id, schedule.max_group_rows, Cursor::kInGroup);
+    values[id].by_position
+        ? scratch(id, schedule.chunks_at_once * schedule.max_chunk_rows, Cursor::kInChunk)
+        : scratch(id, schedule.max_group_rows, Cursor::kInGroup);
   };
 
   for (const Link& link : sweep.links) {

@@ -8,8 +8,9 @@
 namespace fastrnn::cpu {
 
 struct Packing {
-  bool hoisted, step;  // which products' weights are packed
-  bool lasting;        // nothing may point into the caller's arrays afterwards
+  bool hoisted, step;     // which products' weights are packed
+  bool lasting;           // nothing may point into the caller's arrays afterwards
+  bool few_rows = false;  // no product has more than kFewRows, so halves can stay where they lie
 };
 
 // It owns nothing: all that it needs lies in the arena.
@@ -22,9 +23,14 @@ struct Weights {
   Weights(const Program& program, const Pass& pass, std::span<const Dense> given,
           bool with_input_grad, Packing packing, const Executor<T>& executor, Arena& arena)
       : params(arena.array<T*>(given.size())), linears(arena.array<Linear<T>>(pass.products)) {
-    for (std::size_t i = 0; i < given.size(); ++i) {
+    const bool keeps_halves = packing.few_rows && !packing.hoisted && !packing.step;
+    const auto stored = [&](int i) {
+      const bool kept = keeps_halves && program.params[i].columns && i != program.table;
+      return kept ? given[i].dtype : kDTypeOf<T>;
+    };
+    for (int i = 0; i < int(given.size()); ++i) {
       const Param& param = program.params[i];
-      const bool copied = given[i].dtype != kDTypeOf<T> || param.is_read_by_stages ||
+      const bool copied = given[i].dtype != stored(i) || param.is_read_by_stages ||
                           (packing.lasting && !param.columns);
       params[i] =
           copied ? padded_copy(given[i], param.size(), executor, arena) : as<T>(given[i].data);
@@ -34,7 +40,8 @@ struct Weights {
       const bool packs = phases == &pass.step ? packing.step : packing.hoisted;
       for (const Phase& phase : *phases) {
         if (!phase.is_product()) continue;
-        *linear = linear_of(program, phase, executor.kernels);
+        *linear = linear_of(program, phase, stored(phase.weight), executor.kernels);
+        if (is_half(stored(phase.weight))) linear->read_as(stored(phase.weight));
         if (packs && (with_input_grad || phases != &pass.after)) {
           linear->pack(executor, arena, program.looks_up(phase));
         }
@@ -50,10 +57,11 @@ struct Weights {
     return copy;
   }
 
-  Linear<T> linear_of(const Program& program, const Phase& phase, const Kernels<T>& kernels) const {
+  Linear<T> linear_of(const Program& program, const Phase& phase, DType stored,
+                      const Kernels<T>& kernels) const {
     const Value &from = program.values[phase.slots[kFrom]], &to = program.values[phase.slots[kTo]];
     const Index columns = program.params[phase.weight].columns;
-    T* weight = params[phase.weight] + phase.first_row * columns;
+    T* weight = as<T>(as<char>(params[phase.weight]) + phase.first_row * columns * size_of(stored));
     if (phase.op == Op::kBackProduct) {
       return {{weight, Matrix<T>::kRowMajor, columns}, nullptr, 1, columns, from.width()};
     }

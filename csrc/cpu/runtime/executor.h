@@ -21,8 +21,8 @@ class Executor {
     require_stack(kernels.stack_bytes);
   }
 
-  // Runs task(i, executor) for each i. When splitting rows the tasks run side by side, each alone;
-  // when splitting units they take turns with all the threads.
+  // Runs task(i, executor) for each i. When splitting units the tasks take turns with all the
+  // threads; otherwise they run side by side, each alone.
   template <class Task>
   void for_each(Split split, Index count, const Task& task) const {
     if (split == Split::kUnits) {

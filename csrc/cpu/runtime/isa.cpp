@@ -10,6 +10,8 @@
 
 namespace fastrnn::cpu {
 
+const Index kCachedBytes = platform::level2_bytes() / 4 * 3;
+
 namespace {
 
 constexpr Index kRoundingStackBytes = 448 << 10;

@@ -7,6 +7,7 @@
 
 #include "core/stack.h"
 #include "cpu/runtime/kernels.h"
+#include "cpu/runtime/plan.h"
 
 namespace fastrnn::cpu {
 
@@ -42,6 +43,11 @@ const Kernels<T>& kernels_for(Precision precision, Index depth) {
 template <class T>
 const Kernels<T>& kernels_for(const Stack& stack) {
   return kernels_for<T>(stack.precision, stack.first.units);
+}
+
+template <class T>
+Machine machine_of(const Kernels<T>& kernels, int threads) {
+  return {threads, kCachedBytes, kernels.per_element()};
 }
 
 // The multiply-add peak of the current set on the current threads, in GFLOP/s.

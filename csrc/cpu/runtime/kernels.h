@@ -58,7 +58,9 @@ struct Kernels {
   double (*burn)(Index rounds);
   StageKernel<T> stages[Stages::kSize][2];  // with the standard functions, and the general ones
   typename Matrix<T>::Layout packed_layout = Matrix<T>::kStrips;  // what multiply likes best
-  const IntegerKernels* integers = nullptr;                       // for the weights that suit them
+  // For up to kFewRows rows, and a row- or column-major b that holds halves of that type.
+  void (*multiply_halves)(const Product<T>&, DType) = nullptr;
+  const IntegerKernels* integers = nullptr;  // for the weights that suit them
   Index stack_bytes = 192 << 10;  // enough for any call, most of it for multiply's panels
   // y = function(x), for measuring its error.
   void (*evaluate)(Function, const T* x, T* y, Index count) = nullptr;
@@ -94,6 +96,9 @@ struct IntegerTable {
 // What replaces AVX-512's float32 pack and multiply where operands may be rounded to bfloat16.
 void pack_bf16(const Matrix<float>& to, const Matrix<float>& from, Index depth, Index columns);
 void multiply_bf16(const Product<float>& job);
+// Weights up to this size stay in a core's L2, beside the rest.
+extern const Index kCachedBytes;
+
 extern const KernelTable kTable_avx512, kTable_avx2, kTable_baseline;
 extern const IntegerTable kTable_avx512_vnni, kTable_avx_vnni, kTable_avx2_integers, kTable_dotprod;
 

@@ -3,27 +3,32 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <numeric>
 
 namespace fastrnn::cpu {
 namespace {
 
 // Costs are counted in float32 multiply-adds, of which a core does about 100,000 a microsecond.
 
-constexpr Index kGrain = 150'000;           // against a hand-over between spinning threads
-constexpr double kWakeCost = 900'000;       // against waking a thread and moving data to its cache
-constexpr double kStepSyncCost = 60'000;    // a barrier between cores that share no cache
-constexpr double kExchangeCost = 40;        // per value that one core writes and another reads
-constexpr double kPointwiseCost = 24;       // per gate value
-constexpr double kPositionCost = 500;       // moving a position's rows in and out
-constexpr double kPartialSumCost = 32;      // per weight and shard
-constexpr double kCachedBytes = 768 << 10;  // weights that stay in a core's L2 beside the rest
+constexpr Index kGrain = 150'000;         // against a hand-over between spinning threads
+constexpr double kWakeCost = 900'000;     // against waking a thread and moving data to its cache
+constexpr double kStepSyncCost = 60'000;  // a barrier between cores that share no cache
+constexpr double kExchangeCost = 40;      // per value that one core writes and another reads
+constexpr double kPointwiseCost = 24;     // per gate value
+constexpr double kPositionCost = 500;     // moving a position's rows in and out
+constexpr double kPartialSumCost = 32;    // per weight and shard
+constexpr double kStepCost = 6000;        // the latency of even the narrowest step
+constexpr double kRoundCost = 300'000;    // of a pipeline
 // Up to here, each shard packs the weights sooner than it could fetch them from other cores.
 constexpr double kPrivatePackBytes = 2 << 20;
 // A product waits for its weights, at least a little, unless it has this many rows.
 constexpr double kRowsFromCache = 3, kRowsFromNearby = 4, kRowsFromMemory = 20;
 constexpr double kNearbyBytes = 2 << 20;
+// A pipeline idles for a chunk as it fills, and a short chunk makes poor products.
+constexpr Index kPipelineChunks = 16, kMinPipelineRows = 24, kMaxPipelineRows = 96;
 constexpr Index kMinLines = 4;  // the width of a register tile
 constexpr double kMaxPartialBytes = 256 << 20;
+constexpr double kMaxPipelineBytes = 32 << 20;
 constexpr double kMaxLogitBytes = 64 << 20;
 
 PlanOverride overrides;
@@ -38,14 +43,79 @@ Index affordable_shards(Index wanted, double partial_bytes) {
   return Index(std::clamp<double>(1 + kMaxPartialBytes / partial_bytes, 1, larger(wanted, 1)));
 }
 
-// The time for `rows` rows through `weights` weights.
-double product_cost(double rows, double weights, DType dtype) {
-  const double bytes = weights * size_of(dtype);
-  const double least = bytes <= kCachedBytes   ? kRowsFromCache
-                       : bytes <= kNearbyBytes ? kRowsFromNearby
-                                               : kRowsFromMemory;
+// The time for `rows` rows through that many bytes of weights.
+double product_cost(double rows, double bytes, const Machine& machine) {
+  const double least = bytes <= machine.cached_bytes ? kRowsFromCache
+                       : bytes <= kNearbyBytes       ? kRowsFromNearby
+                                                     : kRowsFromMemory;
   return bytes / 4 * std::max(rows, least);
 }
+
+// The sizes of a stack's layers.
+struct Widths {
+  double values;  // the columns of the products outside the steps
+  double depth;   // the mean depth of those inside
+  double first_input, upper_input;
+  double weight_size;  // once packed
+
+  Widths(const Stack& stack, const Machine& machine)
+      : first_input(stack.first.reads_tokens ? 1 : stack.first.input_width()),
+        upper_input(stack.output_width()),
+        weight_size(double(size_of(stack.compute_type())) / machine.per_element) {
+    const Program& first = stack.first;
+    const Value& widest = first.values[first.root(first.forward.before.back().slots[kTo])];
+    values = widest.blocks * round_up(widest.units, 16);
+    depth = double(first.forward.step_weights) / widest.width();
+  }
+
+  double hoisted_cost(double inputs) const { return values * inputs * weight_size / 4; }
+
+  // A share of one step, in one pass.
+  double step_cost(double rows, double share, const Machine& machine) const {
+    return product_cost(rows, share * values * depth * weight_size, machine) +
+           share * rows * values * kPointwiseCost + kStepCost;
+  }
+};
+
+// A pass's parts, cut into runs of about equal cost.
+struct Pipeline {
+  std::vector<int> cuts{0};
+  double slowest = 0;  // a task's cost for one step
+
+  Pipeline(const Stack& stack, double rows, bool backward, const Machine& machine) {
+    const Widths widths(stack, machine);
+    std::vector<double> costs;
+    for (int i = 0; i < stack.layers; ++i) {
+      const bool first = i == (backward ? stack.layers - 1 : 0);
+      const double inputs = first ? widths.first_input : widths.upper_input;
+      costs.push_back(rows * (kPositionCost + (backward ? 0 : widths.hoisted_cost(inputs))));
+      costs.push_back(widths.step_cost(rows, 1, machine));
+      costs.push_back(backward ? rows * widths.hoisted_cost(2 * inputs + widths.depth) : 0);
+    }
+    // The least bound within which so many tasks can take all the parts.
+    double low = std::ranges::max(costs), high = std::reduce(costs.begin(), costs.end());
+    while (high > 1.01 * low) {
+      const double middle = (low + high) / 2;
+      (cut(costs, middle) <= machine.threads ? high : low) = middle;
+    }
+    cut(costs, slowest = high);
+  }
+
+  // Returns the number of tasks.
+  int cut(const std::vector<double>& costs, double bound) {
+    cuts = {0};
+    double load = 0;
+    for (int i = 0; i < int(costs.size()); load += costs[i++]) {
+      if (load + costs[i] > 1.001 * bound) cuts.push_back(i), load = 0;
+    }
+    cuts.push_back(int(costs.size()));
+    return int(cuts.size()) - 1;
+  }
+
+  double cost(Index steps, Index chunks) const {
+    return double(chunks + cuts.size() - 2) * (slowest * steps / chunks + kRoundCost);
+  }
+};
 
 Plan finish(Plan plan, const PlanOverride& forced) {
   plan.group_rows = forced.group_rows.value_or(plan.group_rows);
@@ -71,26 +141,20 @@ void override_plan(const PlanOverride& forced) {
 }
 
 Plan plan_stack(const Stack& stack, Index batch, Index steps, Index positions, bool training,
-                int threads, const PlanOverride& forced) {
-  const int directions = stack.directions();
-  const DType dtype = stack.compute_type();
-  // The columns of a layer's products outside the steps, and the mean depth of those inside.
-  const Value& widest =
-      stack.first.values[stack.first.root(stack.first.forward.before.back().slots[kTo])];
-  const double values = widest.blocks * round_up(widest.units, 16);
-  const double depth = double(stack.first.forward.step_weights) / widest.width();
-  const double recurrent = values * (depth + kPointwiseCost);
-  const Index inputs = stack.first.input_width(), upper_inputs = stack.output_width();
+                const Machine& machine, const PlanOverride& forced) {
+  const int directions = stack.directions(), threads = machine.threads;
+  const Index size = size_of(stack.compute_type());
+  const Widths widths(stack, machine);
+  const double values = widths.values, depth = widths.depth;
   const double mean_input =
-      (double(stack.first.reads_tokens ? 1 : inputs) + double(stack.layers - 1) * upper_inputs) /
-      stack.layers;
+      (widths.first_input + (stack.layers - 1) * widths.upper_input) / stack.layers;
   const double weights = values * (mean_input + depth);
-  const double weight_bytes = weights * size_of(dtype);
+  const double weight_bytes = weights * size;
   // What a shard may need a copy of. Beyond two, copies of a first layer that is far above the mean
   // add up, above all those of a table of tokens.
-  const double widest_input = larger(inputs, stack.layers > 1 ? upper_inputs : 0);
-  const double copy_bytes =
-      threads > 2 ? values * (widest_input + depth) * size_of(dtype) : weight_bytes;
+  const double widest_input =
+      larger(stack.first.input_width(), stack.layers > 1 ? stack.output_width() : 0);
+  const double copy_bytes = threads > 2 ? values * (widest_input + depth) * size : weight_bytes;
   const double rows = double(positions) / larger(steps, 1);
 
   // One direction of one layer on one thread, or its share among `team`.
@@ -98,15 +162,15 @@ Plan plan_stack(const Stack& stack, Index batch, Index steps, Index positions, b
   const bool sums = training && !stack.defers_sums;
   const auto step_cost = [&](double rows, double slices) {
     const double exchanged = rows * (depth + (training ? values : 0));
-    return passes * product_cost(rows, recurrent / slices, dtype) +
+    return passes * widths.step_cost(rows, 1 / slices, machine) +
            (slices > 1 ? passes * kStepSyncCost + kExchangeCost * exchanged : 0);
   };
   const auto sweep_cost = [&](double rows, double slices, double team) {
-    const double hoisted = values * (passes * mean_input + (sums ? mean_input + depth : 0));
+    const double hoisted =
+        widths.hoisted_cost(passes * mean_input + (sums ? mean_input + depth : 0));
     const double exchanged = team > 1 ? mean_input + (slices > 1 ? 0 : 2 * passes * values) : 0;
     return steps * (step_cost(rows, slices) +
-                    rows * (passes * kPositionCost + hoisted * size_of(dtype) / 4 / team +
-                            kExchangeCost * exchanged));
+                    rows * (passes * kPositionCost + hoisted / team + kExchangeCost * exchanged));
   };
 
   Plan plan{};
@@ -120,21 +184,36 @@ Plan plan_stack(const Stack& stack, Index batch, Index steps, Index positions, b
   const double slices =
       std::clamp<double>(std::max(rows, kRowsFromCache) * values * depth / kGrain, 1, plan.threads);
   const double by_units = directions * sweep_cost(rows, Index(slices), plan.threads);
-  plan.split = forced.split.value_or(by_units < by_rows ? Split::kUnits : Split::kRows);
-  if (plan.split == Split::kUnits) plan.shards = 1;
+  plan.split = by_units < by_rows ? Split::kUnits : Split::kRows;
+
+  // A pipeline holds the packed weights of all the layers at once.
+  const Index pipeline_rows =
+      std::clamp(positions / kPipelineChunks, kMinPipelineRows, kMaxPipelineRows);
+  const Index chunks = smaller(positions / pipeline_rows, steps);
+  if (plan.threads > 1 && directions == 1 && chunks > 2 && batch <= kMinPipelineRows &&
+      stack.layers * copy_bytes <= kMaxPipelineBytes) {
+    const Machine team{plan.threads, machine.cached_bytes, machine.per_element};
+    double cost = Pipeline(stack, rows, false, team).cost(steps, chunks);
+    if (training) cost += Pipeline(stack, rows, true, team).cost(steps, chunks);
+    if (cost < stack.layers * std::min(by_rows, by_units)) plan.split = Split::kPipeline;
+  }
+  plan.split = forced.split.value_or(plan.split);
+  if (plan.split == Split::kPipeline && directions > 1) plan.split = Split::kRows;
+  if (plan.split != Split::kRows) plan.shards = 1;
   if (plan.split == Split::kRows) plan.threads = smaller(plan.threads, directions * plan.shards);
 
   // While the weights fit in the cache, a chunk should too. Larger weights, and their gradients,
   // pass through memory once per chunk, which only a long chunk repays.
   const Index team = plan.split == Split::kUnits ? plan.threads : 1;
-  if (weight_bytes <= kCachedBytes) {
-    const Index fitting = Index((96 << 10) / (values * size_of(dtype)));
+  if (weight_bytes <= machine.cached_bytes) {
+    const Index fitting = Index((96 << 10) / (values * size));
     plan.chunk_rows = std::clamp<Index>(fitting, 96, 256) * team;
     plan.group_rows = 96 * team;
   } else {
     plan.chunk_rows = 512;
     plan.group_rows = larger(256, 16 * team);
   }
+  if (plan.split == Split::kPipeline) plan.chunk_rows = pipeline_rows;
   const bool several_chunks = positions > plan.shards * smaller(plan.chunk_rows, 384);
   plan.pack = steps > 2 ? positions > 4 : several_chunks;
   plan.pack_input = forced.pack.value_or(several_chunks);
@@ -143,11 +222,17 @@ Plan plan_stack(const Stack& stack, Index batch, Index steps, Index positions, b
   return finish(plan, forced);
 }
 
-Plan plan_sums(const Stack& stack, Index positions, int threads, const PlanOverride& forced) {
-  const double weights = 2.0 * stack.sweeps() * stack.first.forward.step_weights;
+std::vector<int> plan_pipeline(const Stack& stack, Index batch, bool backward,
+                               const Machine& machine) {
+  return Pipeline(stack, double(batch), backward, machine).cuts;
+}
+
+Plan plan_sums(const Stack& stack, Index positions, const Machine& machine,
+               const PlanOverride& forced) {
+  const double bytes =
+      2.0 * stack.sweeps() * stack.first.forward.step_weights * size_of(stack.compute_type());
   Plan plan{};
-  plan.threads =
-      useful_threads(product_cost(positions, weights, stack.compute_type()), threads, forced);
+  plan.threads = useful_threads(product_cost(positions, bytes, machine), machine.threads, forced);
   plan.chunk_rows = 256;
   return finish(plan, forced);
 }
@@ -158,12 +243,13 @@ Plan plan_loss(Index positions, Index classes, int threads, const PlanOverride& 
   return finish(plan, forced);
 }
 
-Plan plan_linear_loss(Index positions, Index classes, Index width, DType dtype, int threads,
-                      const PlanOverride& forced) {
+Plan plan_linear_loss(Index positions, Index classes, Index width, DType dtype,
+                      const Machine& machine, const PlanOverride& forced) {
   const double weight_bytes = double(classes) * width * size_of(dtype);
-  const bool cached = weight_bytes <= kCachedBytes;
+  const bool cached = weight_bytes <= machine.cached_bytes;
   Plan plan{};
-  plan.threads = useful_threads((width + kPointwiseCost) * positions * classes, threads, forced);
+  plan.threads =
+      useful_threads((width + kPointwiseCost) * positions * classes, machine.threads, forced);
   plan.split = forced.split.value_or(cached ? Split::kRows : Split::kUnits);
   plan.shards = plan.split == Split::kUnits
                     ? 1
