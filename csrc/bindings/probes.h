@@ -15,13 +15,14 @@
 namespace fastrnn::bindings {
 
 inline void override_plan(std::optional<std::string> split, std::optional<bool> pack,
-                          std::optional<bool> share_packed, std::optional<Index> group_rows,
-                          std::optional<Index> chunk_rows, std::optional<Index> grain,
-                          std::optional<Index> min_lines) {
+                          std::optional<bool> share_packed, std::optional<bool> in_lanes,
+                          std::optional<Index> group_rows, std::optional<Index> chunk_rows,
+                          std::optional<Index> grain, std::optional<Index> min_lines) {
   for (const auto& size : {group_rows, chunk_rows, grain, min_lines}) {
     if (size && (*size < 1 || *size > INT32_MAX)) throw py::value_error("sizes must be positive");
   }
-  cpu::PlanOverride forced{{}, pack, share_packed, group_rows, chunk_rows, grain, min_lines};
+  cpu::PlanOverride forced{{},         pack,       share_packed, in_lanes,
+                           group_rows, chunk_rows, grain,        min_lines};
   if (split) forced.split = cpu::Split(api::choice("split", *split, cpu::kSplitNames));
   cpu::override_plan(forced);
 }
@@ -59,8 +60,8 @@ inline py::dict describe_plan(const Stack& stack, const std::vector<std::uint32_
                   [&](cpu::Area area) { chunk.push_back(area.rows * area.columns); });
   });
   return py::dict("threads"_a = plan.threads, "split"_a = cpu::kSplitNames[int(plan.split)],
-                  "share_packed"_a = plan.share_packed, "shard_positions"_a = shards,
-                  "step_areas"_a = step, "chunk_areas"_a = chunk);
+                  "share_packed"_a = plan.share_packed, "in_lanes"_a = plan.in_lanes,
+                  "shard_positions"_a = shards, "step_areas"_a = step, "chunk_areas"_a = chunk);
 }
 
 // The current instruction set's exp (of x <= 0), log (of x >= 1), sigmoid or tanh.
@@ -78,7 +79,7 @@ template <class Layer>
 void define_probes(py::module_& module) {
   using namespace py::literals;
   module.def("override_plan", override_plan, "split"_a = py::none(), "pack"_a = py::none(),
-             "share_packed"_a = py::none(), "group_rows"_a = py::none(),
+             "share_packed"_a = py::none(), "in_lanes"_a = py::none(), "group_rows"_a = py::none(),
              "chunk_rows"_a = py::none(), "grain"_a = py::none(), "min_lines"_a = py::none());
   module.def("describe_plan",
              [](const Layer& layer, const std::vector<std::uint32_t>& lengths, bool training) {

@@ -20,6 +20,7 @@ def override_plan(
     split: str | None = None,
     pack: bool | None = None,
     share_packed: bool | None = None,
+    in_lanes: bool | None = None,
     group_rows: int | None = None,
     chunk_rows: int | None = None,
     grain: int | None = None,

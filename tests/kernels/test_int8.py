@@ -33,9 +33,19 @@ def test_whole_bytes_are_exact(cpu, batch, inputs, lowest, rng):
     layer = cpu.layer("tanh", inputs, 99, nonlinearity="linear", bias=False)
     weight = rng.choice([-127, -5, 0, 64, 127], (99, inputs))
     x = lowest + rng.choice([0, 1, 128, 255], (batch, 1, inputs))
+    # AVX2 takes larger steps if two weights that lie a quarter of a row apart add up to over 127.
+    quarter = -(-inputs // 4)
     weight[:, 0], x[..., 1:3] = 127, [lowest, lowest + 255]
+    weight[:, quarter : 2 * quarter] = -weight[:, :quarter]
+    weight[:, 3 * quarter :] = -weight[:, 2 * quarter : inputs - quarter] // 2
     layer.params["weight_ih_l0"][:] = weight
     np.testing.assert_allclose(layer.freeze("int8")(x)[0], x @ weight.T, rtol=1e-4, atol=2)
+
+
+def test_large_weights_and_values_do_not_saturate(cpu):
+    layer = cpu.layer("relu", 128, 96, bias=False)
+    layer.params["weight_ih_l0"][:] = 1
+    np.testing.assert_allclose(layer.freeze("int8")(np.ones((2, 1, 128)))[0], 128, rtol=0.01)
 
 
 def test_a_row_does_not_depend_on_the_others(cpu, rng):

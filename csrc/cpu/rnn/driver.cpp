@@ -4,6 +4,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/rnn/fingerprint.h"
+#include "cpu/rnn/lanes.h"
 #include "cpu/rnn/pipeline.h"
 #include "cpu/rnn/tape.h"
 #include "cpu/runtime/isa.h"
@@ -67,8 +68,8 @@ struct Driver {
           Arena scratch;
           const auto& ready = shared[sweep.direction];
           const Weights<T> weights = ready ? *ready : weights_for(sweep, own, scratch);
-          SweepRunner<T>(call, sweep, weights, sums[sweep.direction], scratch)
-              .run(i - sweep.direction * shards, own);
+          run_shard(sweep, weights, sums[sweep.direction], i - sweep.direction * shards, own,
+                    scratch);
         });
     for (const Sweep& sweep : sweeps) {
       if (call.problem.backward) finish_sums(sweep, sums[sweep.direction], common);
@@ -90,6 +91,19 @@ struct Driver {
   }
 
  private:
+  void run_shard(const Sweep& sweep, const Weights<T>& weights, const PartialSums<T>* sums,
+                 Index shard, const Executor<T>& own, Arena& scratch) const {
+    const SweepRunner<T> runner(call, sweep, weights, sums, scratch);
+    std::optional<LaneRunner<T>> lanes;
+    if (call.plan.in_lanes) lanes.emplace(call, sweep, weights, sums, scratch);
+    bool first = true;
+    for (const Group& group : call.schedule.groups(shard)) {
+      lanes && lanes->suits(group) ? lanes->run(group, shard, own, first)
+                                   : runner.run(group, shard, own, first);
+    }
+    if (first) runner.zero_sums(shard, own);
+  }
+
   Weights<T> weights_for(const Sweep& sweep, const Executor<T>& packer, Arena& memory) const {
     if (frozen) return frozen->sweeps[sweep.index];
     const Program& program = *sweep.program;
@@ -103,7 +117,7 @@ struct Driver {
             sweep.own(call.problem.params, program.params.size()),
             sweep.layer > 0 || call.problem.x,
             {repays && (plan.pack || call.problem.backward), plan.pack, false,
-             call.schedule.max_chunk_rows <= kFewRows},
+             call.schedule.max_chunk_rows <= kFewRows && !plan.in_lanes},
             packer,
             memory};
   }

@@ -53,6 +53,26 @@ struct StageJob {
 template <class T>
 using StageKernel = void (*)(const StageJob<T>&, const Cursor&, const Area&);
 
+// In lanes, a value holds `rows` batch rows as [width, rows]. These two take a chunk of steps,
+// whose values lie `rows` times the stride apart.
+
+// Between that and one row for each position. Touches exactly `width` elements of those.
+template <class T>
+struct LaneCopy {
+  Index steps, rows, width;
+  Rows<T> lanes;
+  GatheredRows positions;
+  bool to_lanes;
+};
+
+// sums[m][n] = the sum over all positions of a's m-th times b's n-th, plus what it held if `add`.
+template <class T>
+struct LaneSums {
+  Index steps, rows, a_width, b_width;
+  Rows<T> a, b, sums;
+  bool add;
+};
+
 // Layer norm. A saved row is the standardised row, followed by its inverse deviation.
 template <class T>
 struct Norm {

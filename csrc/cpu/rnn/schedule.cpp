@@ -38,7 +38,10 @@ Schedule::Schedule(const Timeline& timeline, const Plan& plan, const Padding& pa
     first_group_[shard] = made;
     const Index rows = row - begin, parts = ceil_div(rows, plan.group_rows);
     for (Index part = 0; part < parts; ++part) {
-      const Index first = rows * part / parts, size = rows * (part + 1) / parts - first;
+      const auto start = [&](Index i) {
+        return plan.in_lanes ? smaller(i * plan.group_rows, rows) : rows * i / parts;
+      };
+      const Index first = start(part), size = start(part + 1) - first;
       const Group group = groups_[made++] =
           lay_out(timeline, members + begin + first, size, placed, arena);
       const Index held = group.offsets[group.slots] - placed;

@@ -1,4 +1,4 @@
-// Runs one pass of one direction of one layer, over the groups of one shard.
+// Runs one pass of one direction of one layer, a group of rows at a time.
 #pragma once
 
 #include <cstring>
@@ -18,6 +18,22 @@ struct CallContext {
   const Plan& plan;
   const Schedule& schedule;
   const Position* tokens;  // for each position, the row of a table that it picks
+
+  Cursor cursor_at(Index position, Chunk chunk, Index turn = 0) const {
+    const Index now = turn % 2 * schedule.max_group_rows;
+    return {
+        {0, position, position - chunk.first + chunk.scratch, now, schedule.max_group_rows - now},
+        schedule.positions + position};
+  }
+
+  // The group's rows of that sweep in a [L*D,B,width].
+  GatheredRows state_rows(Dense states, const Sweep& sweep, Index width, const Group& group) const {
+    return {states.rows(width).from(sweep.index * problem.batch * width), group.members};
+  }
+
+  GatheredRows last_rows(const Sweep& sweep, Index width, const Group& group) const {
+    return {problem.last.rows(stack.output_width()).from(sweep.direction * width), group.members};
+  }
 };
 
 template <class T>
@@ -41,17 +57,14 @@ class SweepRunner {
 
   SweepRunner(const SweepRunner&) = delete;
 
-  void run(Index shard, const Executor<T>& executor) const {
-    bool first = true;
-    for (const Group& group : call_.schedule.groups(shard)) {
-      begin(group);
-      group.for_each_chunk(call_.plan.chunk_rows, descending_, [&](Chunk chunk) {
-        const ChunkSums<T> sums{executor, chunk.count, std::exchange(first, false)};
-        for (int part = 0; part < kParts; ++part) run(Part(part), group, chunk, shard, sums);
-      });
-      end(group);
-    }
-    if (first) zero_sums(shard, executor);
+  // `first` is whether no chunk has yet written the shard's sums.
+  void run(const Group& group, Index shard, const Executor<T>& executor, bool& first) const {
+    begin(group);
+    group.for_each_chunk(call_.plan.chunk_rows, descending_, [&](Chunk chunk) {
+      const ChunkSums<T> sums{executor, chunk.count, std::exchange(first, false)};
+      for (int part = 0; part < kParts; ++part) run(Part(part), group, chunk, shard, sums);
+    });
+    end(group);
   }
 
   // The pieces of that, for a pipeline.
@@ -107,13 +120,6 @@ class SweepRunner {
     return masks;
   }
 
-  Cursor cursor_at(Index position, Chunk chunk, Index turn = 0) const {
-    const Index now = turn % 2 * call_.schedule.max_group_rows;
-    return {{0, position, position - chunk.first + chunk.scratch, now,
-             call_.schedule.max_group_rows - now},
-            call_.schedule.positions + position};
-  }
-
   // Around the steps.
 
   void transfer(Link::Kind kind, Chunk chunk, const Executor<T>& executor) const {
@@ -121,7 +127,7 @@ class SweepRunner {
       if (link.kind != kind) continue;
       const Value& value = sweep_.program->values[link.value];
       const View<T>& view = context_.views[link.value];
-      const Cursor at = cursor_at(chunk.first, chunk);
+      const Cursor at = call_.cursor_at(chunk.first, chunk);
       const GatheredRows own = view.at(at),
                          other = call_.schedule.rows_of(link.array).from(chunk.first);
       const RandomMask dropout =
@@ -139,7 +145,7 @@ class SweepRunner {
 
   void run_hoisted(typename Phases<T>::List list, Chunk chunk, Index shard,
                    const ChunkSums<T>& sums) const {
-    const Cursor at = cursor_at(chunk.first, chunk);
+    const Cursor at = call_.cursor_at(chunk.first, chunk);
     const Position* tokens = call_.tokens ? call_.tokens + chunk.first : nullptr;
     for (const BoundPhase<T>& bound : list) {
       const Phase& phase = *bound.phase;
@@ -156,17 +162,7 @@ class SweepRunner {
   // The states.
 
   Rows<T> state_at(std::size_t i, Index turn) const {
-    return context_.views[sweep_.pass->states[i].now].at(cursor_at(0, {}, turn));
-  }
-
-  // The group's rows of this sweep in a [L*D,B,width].
-  GatheredRows rows_in(Dense states, Index width, const Group& group) const {
-    return {states.rows(width).from(sweep_.index * call_.problem.batch * width), group.members};
-  }
-
-  GatheredRows last_rows(Index width, const Group& group) const {
-    const Sequence last = call_.problem.last.rows(call_.stack.output_width());
-    return {last.from(sweep_.direction * width), group.members};
+    return context_.views[sweep_.pass->states[i].now].at(call_.cursor_at(0, {}, turn));
   }
 
   void load_states(const Group& group) const {
@@ -176,10 +172,11 @@ class SweepRunner {
       const Index width = sweep_.program->states[i].width;
       for (int turn = 0; turn <= joins_late; ++turn) {
         const Rows<T> state = state_at(i, turn);
-        call_.kernels.copy(
-            {group.rows, width, state, rows_in(call_.problem.start[i], width, group)});
+        call_.kernels.copy({group.rows, width, state,
+                            call_.state_rows(call_.problem.start[i], sweep_, width, group)});
         if (i == 0 && sweep_.is_top && call_.problem.backward && call_.problem.last) {
-          call_.kernels.copy({group.rows, width, state, last_rows(width, group), true});
+          call_.kernels.copy(
+              {group.rows, width, state, call_.last_rows(sweep_, width, group), true});
         }
         if (!descending_) reset(group, 0, state, {0, group.rows, 0, width});
       }
@@ -193,10 +190,12 @@ class SweepRunner {
       for (std::size_t i = 0; end > row && i < sweep_.pass->states.size(); ++i) {
         const Index width = sweep_.program->states[i].width;
         const Rows<T> state = state_at(i, steps).from(row);
-        call_.kernels.copy(
-            {end - row, width, rows_in(call_.problem.end[i], width, group).from(row), state});
+        call_.kernels.copy({end - row, width,
+                            call_.state_rows(call_.problem.end[i], sweep_, width, group).from(row),
+                            state});
         if (i == 0 && sweep_.is_top && !call_.problem.backward && call_.problem.last) {
-          call_.kernels.copy({end - row, width, last_rows(width, group).from(row), state});
+          call_.kernels.copy(
+              {end - row, width, call_.last_rows(sweep_, width, group).from(row), state});
         }
       }
     }
@@ -257,8 +256,9 @@ class SweepRunner {
     // A backward step ends with its product, so what that can fetch is the next step's.
     const bool ahead = call_.problem.backward && i + 1 < chunk.slots;
     const Index prefetched = ahead ? chunk.nth_slot(i + 1, descending_) : slot;
-    return {cursor_at(group.offsets[slot], chunk, descending_ ? group.slots - 1 - slot : slot),
-            slot, group.live(slot), group.offsets[prefetched], group.live(prefetched)};
+    return {
+        call_.cursor_at(group.offsets[slot], chunk, descending_ ? group.slots - 1 - slot : slot),
+        slot, group.live(slot), group.offsets[prefetched], group.live(prefetched)};
   }
 
   // It returns when all its tasks have ended; there is no other synchronisation.

@@ -1,6 +1,7 @@
 // Finds a place for each of a sweep's values. Those that this call does not need get none.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "cpu/rnn/schedule.h"
@@ -8,15 +9,19 @@
 
 namespace fastrnn::cpu {
 
+// With `lanes`, each block holds that many rows: see lanes.h.
 template <class T>
 const View<T>* place_values(const Sweep& sweep, const Layout<T>& layout, const Schedule& schedule,
-                            const Weights<T>& weights, Arena& arena) {
+                            const Weights<T>& weights, Arena& arena, Index lanes = 0) {
   const std::vector<Value>& values = sweep.program->values;
   View<T>* views = arena.array<View<T>>(values.size());
   std::uninitialized_value_construct_n(views, values.size());
+  const auto pitch = [&](Id id) {
+    return lanes ? values[id].units * lanes : layout.pitch(values[id]);
+  };
   const auto scratch = [&](Id id, Index count, Cursor::Counter counter) {
     const Rows<T> rows = arena.rows<T>(count, layout.stride(layout.width(values[id])));
-    views[id] = {rows.data, rows.stride, layout.pitch(values[id]), counter};
+    views[id] = {rows.data, rows.stride, pitch(id), counter};
   };
   const auto temporary = [&](Id id) {
     if (views[id].data) return;
@@ -25,10 +30,16 @@ const View<T>* place_values(const Sweep& sweep, const Layout<T>& layout, const S
         : scratch(id, schedule.max_group_rows, Cursor::kInGroup);
   };
 
+  T* record = nullptr;
   for (const Link& link : sweep.links) {
     if (link.kind != Link::kHome) continue;
-    views[link.value] = {as<T>(link.array.data), link.array.row_stride,
-                         layout.pitch(values[link.value]), Cursor::kInSchedule};
+    T* data = as<T>(link.array.data);
+    if (lanes) {
+      if (link.value == sweep.program->taped[0]) record = data;
+      if (!std::ranges::count(sweep.program->taped, link.value)) continue;
+      data = record + (data - record) * lanes;
+    }
+    views[link.value] = {data, link.array.row_stride, pitch(link.value), Cursor::kInSchedule};
   }
   for (const Link& link : sweep.links) temporary(link.value);
   for (Id id : sweep.pass->temporaries) temporary(id);

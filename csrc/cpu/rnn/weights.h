@@ -31,7 +31,7 @@ struct Weights {
     for (int i = 0; i < int(given.size()); ++i) {
       const Param& param = program.params[i];
       const bool copied = given[i].dtype != stored(i) || param.is_read_by_stages ||
-                          (packing.lasting && !param.columns);
+                          (packing.lasting && (!param.columns || param.size() <= kMaxLaneWeights));
       params[i] =
           copied ? padded_copy(given[i], param.size(), executor, arena) : as<T>(given[i].data);
     }

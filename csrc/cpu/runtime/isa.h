@@ -47,7 +47,7 @@ const Kernels<T>& kernels_for(const Stack& stack) {
 
 template <class T>
 Machine machine_of(const Kernels<T>& kernels, int threads) {
-  return {threads, kCachedBytes, kernels.per_element()};
+  return {threads, kCachedBytes, kernels.per_element(), kernels.lanes};
 }
 
 // The multiply-add peak of the current set on the current threads, in GFLOP/s.

@@ -26,7 +26,8 @@ constexpr double kRowsFromCache = 3, kRowsFromNearby = 4, kRowsFromMemory = 20;
 constexpr double kNearbyBytes = 2 << 20;
 // A pipeline idles for a chunk as it fills, and a short chunk makes poor products.
 constexpr Index kPipelineChunks = 16, kMinPipelineRows = 24, kMaxPipelineRows = 96;
-constexpr Index kMinLines = 4;  // the width of a register tile
+constexpr Index kMinLaneRows = 16;  // whole vectors of any instruction set
+constexpr Index kMinLines = 4;      // the width of a register tile
 constexpr double kMaxPartialBytes = 256 << 20;
 constexpr double kMaxPipelineBytes = 32 << 20;
 constexpr double kMaxLogitBytes = 64 << 20;
@@ -117,6 +118,23 @@ struct Pipeline {
   }
 };
 
+// Whether its steps are only products and stages that treat all rows and units alike.
+bool fits_lanes(const Program& program) {
+  const auto fits = [](const Param& param) {
+    return param.size() <= kMaxLaneWeights && !param.is_read_by_stages;
+  };
+  return !program.reads_tokens && program.masks.empty() && program.constants.empty() &&
+         std::ranges::all_of(program.params, fits) &&
+         std::ranges::none_of(program.forward.step, &Phase::is_norm);
+}
+
+// The rows of a group in lanes: as many as leave few of a shard's over.
+Index lane_rows(Index shard_rows) {
+  Index rows = 64;
+  while (rows > kMinLaneRows && shard_rows % rows > shard_rows / 8) rows /= 2;
+  return rows;
+}
+
 Plan finish(Plan plan, const PlanOverride& forced) {
   plan.group_rows = forced.group_rows.value_or(plan.group_rows);
   plan.chunk_rows = forced.chunk_rows.value_or(plan.chunk_rows);
@@ -192,7 +210,8 @@ Plan plan_stack(const Stack& stack, Index batch, Index steps, Index positions, b
   const Index chunks = smaller(positions / pipeline_rows, steps);
   if (plan.threads > 1 && directions == 1 && chunks > 2 && batch <= kMinPipelineRows &&
       stack.layers * copy_bytes <= kMaxPipelineBytes) {
-    const Machine team{plan.threads, machine.cached_bytes, machine.per_element};
+    Machine team = machine;
+    team.threads = plan.threads;
     double cost = Pipeline(stack, rows, false, team).cost(steps, chunks);
     if (training) cost += Pipeline(stack, rows, true, team).cost(steps, chunks);
     if (cost < stack.layers * std::min(by_rows, by_units)) plan.split = Split::kPipeline;
@@ -219,7 +238,17 @@ Plan plan_stack(const Stack& stack, Index batch, Index steps, Index positions, b
   plan.pack_input = forced.pack.value_or(several_chunks);
   plan.share_packed =
       plan.shards > 1 && forced.share_packed.value_or(copy_bytes > kPrivatePackBytes);
-  return finish(plan, forced);
+  plan = finish(plan, forced);
+
+  // Transposing costs more than it saves unless a quarter of the lanes would be idle.
+  const Index units = stack.first.units;
+  const bool wastes_lanes = 4 * units <= 3 * round_up(units, machine.lanes) &&
+                            batch >= plan.shards * kMinLaneRows && positions == batch * steps;
+  plan.in_lanes = forced.in_lanes.value_or(wastes_lanes) && plan.split == Split::kRows &&
+                  stack.dtype == DType::kFloat32 && fits_lanes(stack.first) &&
+                  fits_lanes(stack.program(stack.layers - 1));
+  if (plan.in_lanes) plan.group_rows = lane_rows(batch / plan.shards);
+  return plan;
 }
 
 std::vector<int> plan_pipeline(const Stack& stack, Index batch, bool backward,

@@ -26,6 +26,7 @@ struct Machine {
   int threads;
   Index cached_bytes;     // of weights, that stay in a core's L2
   Index per_element = 1;  // weights, once they are packed
+  Index lanes = 16;
 };
 
 struct Plan {
@@ -39,12 +40,15 @@ struct Plan {
   bool pack;         // whether the weights are packed first, or read where they lie
   bool pack_input;   // the same for W_ih, which a single long chunk packs best as it goes
   bool share_packed;  // whether shards read one packed copy, or each packs its own
+  bool in_lanes;      // whether full groups have their rows in the lanes
 };
+
+inline constexpr Index kMaxLaneWeights = 128 * 64;  // in one matrix
 
 // Lets tests reach every route with small problems. Each field replaces the plan's of that name.
 struct PlanOverride {
   std::optional<Split> split;
-  std::optional<bool> pack, share_packed;
+  std::optional<bool> pack, share_packed, in_lanes;
   std::optional<Index> group_rows, chunk_rows, grain, min_lines;
 
   bool operator==(const PlanOverride&) const = default;

@@ -1,6 +1,7 @@
 // Compiled once per instruction set. FASTRNN_TABLE names the one symbol that each object exports.
 #include "cpu/gemm/halves_kernel.h"
 #include "cpu/loss/softmax_kernel.h"
+#include "cpu/rnn/lanes_kernel.h"
 #include "cpu/rnn/norm_kernel.h"
 #include "cpu/rnn/stage_kernel.h"
 #include "cpu/simd/hash.h"
@@ -18,7 +19,10 @@ constexpr Kernels<T> make_kernels() {
     variants[0] = run_stage<Stage, T, StandardFunctions<Vec<T>>>;
     variants[1] = run_stage<Stage, T, GeneralFunctions<Vec<T>, T>>;
   });
-  if constexpr (sizeof(T) == 4) kernels.multiply_halves = multiply_halves;
+  if constexpr (sizeof(T) == 4) {
+    kernels.lane_copy = lane_copy<T>, kernels.lane_sums = lane_sums<T>;
+    kernels.multiply_halves = multiply_halves;
+  }
   kernels.evaluate = evaluate<T>;
   kernels.train = kTrainKernels<T>;
   return kernels;
