@@ -15,18 +15,20 @@
 namespace fastrnn::bindings {
 
 inline void override_plan(std::optional<std::string> split, std::optional<bool> pack,
-                          std::optional<bool> share_packed, std::optional<Index> group_rows,
-                          std::optional<Index> chunk_rows, std::optional<Index> grain,
-                          std::optional<Index> min_lines) {
+                          std::optional<bool> share_packed, std::optional<bool> in_lanes,
+                          std::optional<Index> group_rows, std::optional<Index> chunk_rows,
+                          std::optional<Index> grain, std::optional<Index> min_lines) {
   for (const auto& size : {group_rows, chunk_rows, grain, min_lines}) {
     if (size && (*size < 1 || *size > INT32_MAX)) throw py::value_error("sizes must be positive");
   }
-  cpu::PlanOverride forced{{}, pack, share_packed, group_rows, chunk_rows, grain, min_lines};
-  if (split) forced.split = cpu::Split(api::choice("split", *split, {"rows", "units"}));
+  cpu::PlanOverride forced{{},         pack,       share_packed, in_lanes,
+                           group_rows, chunk_rows, grain,        min_lines};
+  if (split) forced.split = cpu::Split(api::choice("split", *split, cpu::kSplitNames));
   cpu::override_plan(forced);
 }
 
-// The plan of a call on the current threads, and the sizes of its tasks. Nothing is computed.
+// The plan of a call on the current threads, with 1 MiB of L2 for each, and the sizes of its tasks.
+// Nothing is computed.
 inline py::dict describe_plan(const Stack& stack, const std::vector<std::uint32_t>& lengths,
                               bool training) {
   using namespace py::literals;
@@ -36,7 +38,7 @@ inline py::dict describe_plan(const Stack& stack, const std::vector<std::uint32_
   const Problem problem{.batch = batch, .steps = steps, .padding = {wide.data()}};
   const cpu::Timeline timeline = cpu::Timeline::of(problem, arena);
   const cpu::Plan plan = cpu::plan_stack(stack, batch, steps, timeline.positions, training,
-                                         cpu::thread_count(), cpu::forced_plan());
+                                         {cpu::thread_count(), 768 << 10}, cpu::forced_plan());
   const cpu::Schedule schedule(timeline, plan, {}, arena);
 
   std::vector<Index> shards(plan.shards), step, chunk;
@@ -57,10 +59,9 @@ inline py::dict describe_plan(const Stack& stack, const std::vector<std::uint32_
     executor.tile(schedule.max_chunk_rows, pass.before[0].units, pass.before[0].cost,
                   [&](cpu::Area area) { chunk.push_back(area.rows * area.columns); });
   });
-  return py::dict("threads"_a = plan.threads,
-                  "split"_a = plan.split == cpu::Split::kRows ? "rows" : "units",
-                  "share_packed"_a = plan.share_packed, "shard_positions"_a = shards,
-                  "step_areas"_a = step, "chunk_areas"_a = chunk);
+  return py::dict("threads"_a = plan.threads, "split"_a = cpu::kSplitNames[int(plan.split)],
+                  "share_packed"_a = plan.share_packed, "in_lanes"_a = plan.in_lanes,
+                  "shard_positions"_a = shards, "step_areas"_a = step, "chunk_areas"_a = chunk);
 }
 
 // The current instruction set's exp (of x <= 0), log (of x >= 1), sigmoid or tanh.
@@ -78,7 +79,7 @@ template <class Layer>
 void define_probes(py::module_& module) {
   using namespace py::literals;
   module.def("override_plan", override_plan, "split"_a = py::none(), "pack"_a = py::none(),
-             "share_packed"_a = py::none(), "group_rows"_a = py::none(),
+             "share_packed"_a = py::none(), "in_lanes"_a = py::none(), "group_rows"_a = py::none(),
              "chunk_rows"_a = py::none(), "grain"_a = py::none(), "min_lines"_a = py::none());
   module.def("describe_plan",
              [](const Layer& layer, const std::vector<std::uint32_t>& lengths, bool training) {
