@@ -97,7 +97,9 @@ LinearLossProblem linear_loss_problem(const Array& x, const Array& weight, const
   const Index classes = weight.shape[0], width = x.shape.last();
   if (x.dtype != DType::kFloat64) x.of(DType::kFloat32);
   const Positions positions(x, classes, arguments);
-  weight.of(x.dtype).shaped({classes, width}, "[classes, the width of x]");
+  const bool is_half =
+      weight.on_host && weight.dtype == DType::kBFloat16 && x.dtype == DType::kFloat32;
+  weight.of(is_half ? weight.dtype : x.dtype).shaped({classes, width}, "[classes, the width of x]");
   bias.of(x.dtype).shaped({classes}, "[classes]");
   const auto precision = Precision(choice("precision", arguments.precision, kPrecisionNames));
   if (precision != Precision::kHighest && x.dtype == DType::kFloat64) {
@@ -114,7 +116,8 @@ LinearLossProblem linear_loss_problem(const Array& x, const Array& weight, const
           positions.sequence(like(x, wanted.x, allocate)),
           like(weight, wanted.weight, allocate).data,
           like(bias, wanted.bias, allocate).data,
-          precision};
+          precision,
+          is_half};
 }
 
 void check_values(const Criterion& criterion, const LossArguments& a) {

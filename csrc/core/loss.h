@@ -73,6 +73,7 @@ struct LinearLossProblem {
   void* dweight = nullptr;
   void* dbias = nullptr;
   Precision precision = Precision::kHighest;
+  bool has_bfloat16_weight = false;  // and its gradient; only on the CPU
 
   bool needs_grad() const { return dx || dweight || dbias; }
 };

@@ -1,5 +1,7 @@
 """fastrnn.torch's losses against the same thing written with PyTorch's operations."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -102,6 +104,25 @@ def test_half_types_give_a_float32_loss(dtype):
     for loss, scores in ((plain, logits.float()), (fused, F.linear(x.float(), weight))):
         expected = F.cross_entropy(scores.flatten(0, 1), targets.flatten())
         torch.testing.assert_close(with_gradients(loss, x), with_gradients(expected, x))
+
+
+@pytest.mark.parametrize(("positions", "classes"), [(1, 7), (19, 7000), (70, 7000), (70, 50)])
+def test_bfloat16_weights_get_the_gradients_of_their_values(positions, classes):
+    x, weight = randn(positions, 37, dtype=torch.bfloat16), randn(classes, 37, dtype=torch.bfloat16)
+    targets = torch.randint(classes, (positions,))
+    ours = fast.linear_sequence_loss(x, weight, None, targets, precision="highest")
+    expected = F.cross_entropy(F.linear(x.float(), weight.float()), targets)
+    torch.testing.assert_close(*(with_gradients(loss, [x, weight]) for loss in (ours, expected)))
+
+
+@pytest.mark.parametrize(("half", "precision"), [(None, "highest"), (torch.bfloat16, "bf16")])
+def test_the_linear_loss_follows_autocast(half, precision):
+    x, weight, targets = randn(200, 128).float(), randn(100, 128).float(), torch.randint(9, (200,))
+    run = partial(fast.linear_sequence_loss, x, weight, None, targets, reduction="none")
+    with torch.autocast("cpu", half, enabled=half is not None):
+        chosen, exact = run(), run(precision="highest")
+    assert torch.equal(chosen, run(precision=precision))
+    assert torch.equal(exact, run())
 
 
 def test_changing_the_targets_before_backward_raises_or_changes_nothing():

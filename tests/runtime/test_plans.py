@@ -28,6 +28,7 @@ def native_lstm(inputs, hidden, layers=1, bidirectional=False, tokens=False):
         (3, 150, 14, 2100, 90, ("rows", True)),
         (2, 1, 23, 40, 333, ("units", False)),
         (4, 9, 5, 130, 650, ("units", False)),
+        (2, 1, 300, 60, 64, ("pipeline", False)),
     ],
 )
 def test_the_plans_that_users_get(cpu, cell, threads, batch, steps, inputs, hidden, kind):
@@ -76,7 +77,7 @@ def test_large_problems_keep_every_thread_busy(
     lengths = rng.integers(50, 101, batch).tolist() if ragged else [100] * batch
     plan = _cpu.describe_plan(native_lstm(inputs, hidden, 2, bidirectional), lengths, training)
     # The bound on copies of the gradients leaves some of 128 threads without a shard.
-    least = 0.55 if training and threads == 128 and plan["split"] == "rows" else 0.75
+    least = 0.55 if training and threads == 128 and plan["split"] == "rows" else 0.8
     by_rows = [plan["shard_positions"] * (1 + bidirectional)]
     for tasks in by_rows if plan["split"] == "rows" else [plan["step_areas"], plan["chunk_areas"]]:
         assert len(tasks) <= threads

@@ -114,13 +114,13 @@ class Outliers {
     alignas(kCacheLine) float rest[2 * kDepthBlock];
     Size size = size_of(line);
     for (int left = kMostInRow; left && size.peak[0] > 0.6f * size.norm[0]; --left) {
-      Index at = 0;
+      Floats place{};
       for (Index k = 0; k < line.depth; k += kN) {
         const Floats x = line.at(k, line.depth - k);
         store(rest + k, x);
-        const Floats places = lane_numbers<Floats>() + float(k);
-        at = larger(at, Index(max_of(magnitude(x) == size.peak ? places : Floats{})[0]));
+        place = magnitude(x) == size.peak ? lane_numbers<Floats>() + float(k) : place;
       }
+      const Index at = Index(max_of(place)[0]);
       terms_[count_++] = {std::int32_t(row), std::int32_t(at)};
       rest[at] = 0;
       size = size_of(line = {rest, nullptr, line.depth});

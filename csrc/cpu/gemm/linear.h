@@ -33,6 +33,9 @@ class Linear {
   void read_as(DType stored) { stored_ = stored, all_columns_ = 0; }
 
   Index units() const { return units_; }
+  const Matrix<T>& matrix() const { return matrix_; }
+  T* bias() const { return bias_; }
+  Index all_columns() const { return all_columns_; }
 
   // As a table, each of the matrix's rows lies in one piece, with the bias added, for look_up.
   void pack(const Executor<T>& executor, Arena& arena, bool as_table = false) {

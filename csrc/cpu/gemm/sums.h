@@ -29,6 +29,29 @@ struct ChunkSums {
                        first ? Rows<T>{} : sum, true});
   }
 
+  // The same into halves, for the only chunk. Each piece is rounded while it is in the cache.
+  void rounded_weight(GatheredRows total, Rows<T> doutput, Index outputs, Rows<T> input,
+                      Index inputs) const {
+    if (!total) return;
+    executor.spread(outputs, count * inputs, [&](Index first, Index rows) {
+      constexpr Index kPiece = 48;
+      Arena arena;
+      const Rows<T> sums = arena.rows<T>(kPiece, executor.kernels.stride(inputs));
+      for (Index row = first; row < first + rows; row += kPiece) {
+        const Index size = smaller(kPiece, first + rows - row);
+        executor.kernels.multiply({size,
+                                   inputs,
+                                   count,
+                                   doutput.from(0, row),
+                                   executor.kernels.operand(input),
+                                   sums,
+                                   {},
+                                   true});
+        executor.kernels.copy({size, inputs, total.from(row), sums});
+      }
+    });
+  }
+
   void gain(T* total, Rows<T> doutput, Index outputs, Rows<T> input) const {
     if (!total) return;
     by_columns(outputs, [&](Area area) {

@@ -166,14 +166,26 @@ void run_linear_loss(const LinearLossProblem& problem) {
   const Index shards = plan.shards, chunk = smaller(plan.chunk_rows, ceil_div(live.count, shards));
   const Rows<T> all_x = arena.rows<T>(shards * chunk, kernels.stride(width));
   const Rows<T> all_logits = arena.rows<T>(shards * chunk, kernels.stride(classes));
-  const PartialSums<T> dweight(problem.dweight, classes * width, shards, arena);
+  // Halves stay where they lie if one chunk of a few rows is all that reads them.
+  const Index weights = classes * width;
+  const bool streams = problem.has_bfloat16_weight && !plan.pack && shards == 1 && 0 < live.count &&
+                       live.count <= smaller(chunk, kFewRows);
+  const bool widens = problem.has_bfloat16_weight && !streams;
+  const auto halves = [&](const void* data) {
+    return GatheredRows(Dense{as<void>(data), DType::kBFloat16}.rows(width), nullptr);
+  };
+  T* const weight = widens ? arena.array<T>(weights) : as<T>(problem.weight);
+  const PartialSums<T> dweight(
+      widens && problem.dweight ? arena.array<T>(weights) : problem.dweight, weights, shards,
+      arena);
   const PartialSums<T> dbias(problem.dbias, classes, shards, arena);
 
   with_team(plan.threads, [&](Team& team) {
     const Executor<T> everyone(kernels, team, plan);
-    T* weight = as<T>(problem.weight);
+    if (widens) everyone.copy({classes, width, Rows<T>{weight, width}, halves(problem.weight)});
     Linear<T> linear({weight, Matrix<T>::kColumnMajor, width}, problem.bias, 1, classes, width);
     Linear<T> back({weight, Matrix<T>::kRowMajor, width}, nullptr, 1, width, classes);
+    if (streams) linear.read_as(DType::kBFloat16), back.read_as(DType::kBFloat16);
     if (plan.pack) linear.pack(everyone, arena);
     if (plan.pack && problem.dx) back.pack(everyone, arena);
 
@@ -195,7 +207,8 @@ void run_linear_loss(const LinearLossProblem& problem) {
               live.softmax(first + row, count, own, problem.needs_grad() ? own : Rows<T>{}));
         });
         const ChunkSums<T> sums{executor, rows, part == 0};
-        sums.weight(dweight[shard], logits, classes, x, width);
+        streams ? sums.rounded_weight(halves(problem.dweight), logits, classes, x, width)
+                : sums.weight(dweight[shard], logits, classes, x, width);
         sums.bias(dbias[shard], logits, classes);
         if (problem.dx) {
           back.apply(executor, logits, x, rows);
@@ -205,6 +218,9 @@ void run_linear_loss(const LinearLossProblem& problem) {
       }
     });
     dweight.combine(everyone);
+    if (widens && problem.dweight) {
+      everyone.copy({classes, width, halves(problem.dweight), Rows<T>{dweight[0], width}});
+    }
     dbias.combine(everyone);
     live.zero_others(everyone, problem.dx, width);
   });

@@ -3,7 +3,7 @@
 
 #include "core/mask.h"
 #include "core/program.h"
-#include "cpu/runtime/rows.h"
+#include "cpu/gemm/product.h"
 
 namespace fastrnn::cpu {
 
@@ -52,6 +52,16 @@ struct StageJob {
 
 template <class T>
 using StageKernel = void (*)(const StageJob<T>&, const Cursor&, const Area&);
+
+// The forward steps of one row, in a program with a SimpleStep and no option.
+template <class T>
+struct SequenceJob : StageJob<T> {
+  Matrix<T> weight;  // in strips
+  T* bias;
+  Index columns;  // of the product
+  Index steps;
+  bool descending;
+};
 
 // In lanes, a value holds `rows` batch rows as [width, rows]. These two take a chunk of steps,
 // whose values lie `rows` times the stride apart.

@@ -109,6 +109,7 @@ class SweepRunner {
 
   // A billion weights, which take about a tenth of a second to come from memory.
   static constexpr Index kGrainsPerCheckpoint = 7000;
+  static constexpr Index kMaxSequenceWeights = 8 << 10;  // they stay in L1
   static constexpr Index kAllColumns = INT32_MAX;
 
   const RandomMask* draw_masks(Arena& arena) const {
@@ -212,8 +213,34 @@ class SweepRunner {
 
   // The steps.
 
+  // Returns false unless the step is narrow, and only a product and a cell.
+  bool run_as_sequence(const Group& group, Chunk chunk, const Executor<T>& executor) const {
+    const Program& program = *sweep_.program;
+    if (!program.simple || program.general || !program.masks.empty() || call_.problem.backward ||
+        call_.schedule.has_resets() || sweep_.pass->step_weights > kMaxSequenceWeights) {
+      return false;
+    }
+    const auto kernel = call_.kernels.sequences[program.simple->cell];
+    const Linear<T>& linear = *phases_.segments[0].phases[0].linear;
+    const auto is_wanted = [&](Id id) { return context_.views[id].data != nullptr; };
+    if (!kernel || linear.matrix().layout != Matrix<T>::kStrips ||
+        std::ranges::any_of(std::span(sweep_.pass->outputs).subspan(1), is_wanted)) {
+      return false;
+    }
+    executor.checkpoint();
+    kernel({{&context_, program.simple->slots.data(), kNone, program.units},
+            linear.matrix(),
+            linear.bias(),
+            linear.all_columns(),
+            chunk.slots,
+            descending_},
+           step_at(group, chunk, 0).cursor);
+    return true;
+  }
+
   // Only very large weights, which every step reads whole, need checkpoints within a chunk.
   void run_steps(const Group& group, Chunk chunk, const Executor<T>& executor) const {
+    if (group.rows == 1 && run_as_sequence(group, chunk, executor)) return;
     const Index units = sweep_.program->units, weights = sweep_.pass->step_weights;
     const Index most =
         larger(1, kGrainsPerCheckpoint * smaller(call_.plan.grain, INT32_MAX) / weights);

@@ -102,10 +102,14 @@ class Executor {
     const Index lines = ceil_div(columns, kLine);
     // Columns are cut first, and alike in every matrix of that width: a thread then keeps to its
     // own part of the weights, and mostly reads what it wrote itself.
-    Index across = smaller(tasks, larger(1, lines / min_lines_));
-    const auto used = [&](Index cuts) { return cuts * smaller(rows, tasks / cuts); };
-    for (Index cuts = across - 1; cuts > 0 && used(across) < tasks; --cuts) {
-      if (used(cuts) > used(across)) across = cuts;
+    // Rows are cut too, if that makes the largest area clearly smaller.
+    const Index most = smaller(smaller(tasks, lines), larger(lines / min_lines_, tasks / rows));
+    const auto largest = [&](Index cuts) {
+      return ceil_div(lines, cuts) * ceil_div(rows, tasks / cuts);
+    };
+    Index across = larger(most, 1);
+    for (Index cuts = across - 1; 2 * cuts > most; --cuts) {
+      if (16 * largest(cuts) < 15 * largest(across)) across = cuts;
     }
     const Index down = smaller(rows, tasks / across);
     team_->run(down * across, [&, rows, columns, lines, across, down](Index i) {

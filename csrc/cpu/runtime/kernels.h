@@ -61,6 +61,7 @@ struct Kernels {
   double (*burn)(Index rounds);
   StageKernel<T> stages[Stages::kSize][2];  // with the standard functions, and the general ones
   typename Matrix<T>::Layout packed_layout = Matrix<T>::kStrips;  // what multiply likes best
+  void (*sequences[Cells::kSize])(const SequenceJob<T>&, const Cursor&) = {};
   void (*lane_copy)(const LaneCopy<T>&) = nullptr;
   void (*lane_sums)(const LaneSums<T>&) = nullptr;
   // For up to kFewRows rows, and a row- or column-major b that holds halves of that type.

@@ -285,7 +285,7 @@ Plan plan_linear_loss(Index positions, Index classes, Index width, DType dtype,
                     : affordable_shards(smaller(plan.threads, positions), weight_bytes);
   const double logit_bytes = kMaxLogitBytes / ceil_div(plan.shards, 2);  // in each shard
   plan.chunk_rows =
-      Index(std::clamp<double>(logit_bytes / (classes * size_of(dtype)), 16, cached ? 96 : 256));
+      Index(std::clamp<double>(logit_bytes / (classes * size_of(dtype)), 16, cached ? 96 : 768));
   // A packed copy of large weights would cost more memory than the logits that it saves.
   plan.pack = cached && positions > 16;
   return finish(plan, forced);

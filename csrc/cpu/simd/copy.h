@@ -46,9 +46,12 @@ void copy_rows(const Copy job) {
   }
   for (Index i = 0; i < job.rows; ++i) {
     T *to = job.to.row<T>(i), *from = job.from.row<T>(i);
+    // The processor's own prefetching cannot know where a gathered row starts.
+    const T* next = job.from.row<T>(smaller(i + 1, job.rows - 1));
     const RowMask<T> mask =
         !kPlain && job.mask ? RowMask<T>(*job.mask, job.positions[i]) : RowMask<T>();
     for_each_vector<T>(job.width, [&](Index j, Index n) FASTRNN_INLINE_LAMBDA {
+      if constexpr (kPlain) __builtin_prefetch(next + j);
       Vec<T> v = read(from, job.from.dtype, j, n);
       if constexpr (!kPlain) v *= mask.factors(job.first_column + j);
       if constexpr (kAdd) v += read(to, job.to.dtype, j, n);

@@ -3,7 +3,7 @@
 #include "cpu/loss/softmax_kernel.h"
 #include "cpu/rnn/lanes_kernel.h"
 #include "cpu/rnn/norm_kernel.h"
-#include "cpu/rnn/stage_kernel.h"
+#include "cpu/rnn/sequence_kernel.h"
 #include "cpu/simd/hash.h"
 #include "cpu/train/train_kernel.h"
 
@@ -22,6 +22,11 @@ constexpr Kernels<T> make_kernels() {
   if constexpr (sizeof(T) == 4) {
     kernels.lane_copy = lane_copy<T>, kernels.lane_sums = lane_sums<T>;
     kernels.multiply_halves = multiply_halves;
+    Cells::for_each([&]<class Cell>(Cell) {
+      if constexpr (kHasOneProduct<Cell>) {
+        kernels.sequences[Cells::index_of<Cell>()] = run_sequence<Cell, T>;
+      }
+    });
   }
   kernels.evaluate = evaluate<T>;
   kernels.train = kTrainKernels<T>;

@@ -60,7 +60,7 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor, *arguments: Any) -> list[Tens
         batch, steps = steps, batch
     shape = {"none": x.shape[:-1], "per_sequence": (batch,), "per_step": (steps,)}.get(reduction)
     grads = [
-        x.new_empty(t.shape) for t, want in zip((x, weight, bias), wanted, strict=True) if want
+        t.new_empty(t.shape) for t, want in zip((x, weight, bias), wanted, strict=True) if want
     ]
     return [x.new_empty(shape or (), dtype=working_type(x.dtype)), *grads]
 
@@ -76,8 +76,13 @@ def _converted(
     dtype = (x if weight is None else weight).dtype
     if weight is not None or not kind_of(x.device).reads_half_logits:
         dtype = working_type(dtype)
-    linear = [t if t is None or t.dtype is dtype else t.to(dtype) for t in (x, weight, bias)]
-    return [*linear, *others]
+    # Float16 would lose a gradient that is scaled only afterwards.
+    stays = weight is not None and weight.dtype is torch.bfloat16 and weight.is_cpu
+
+    def converted(tensor: Tensor | None) -> Tensor | None:
+        return tensor if tensor is None or tensor.dtype is dtype else tensor.to(dtype)
+
+    return [converted(x), weight if stays else converted(weight), converted(bias), *others]
 
 
 class _EarlyGrads(list[Tensor]):

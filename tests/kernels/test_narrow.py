@@ -1,4 +1,4 @@
-"""Narrow layers, whose batch rows the CPU puts in the lanes."""
+"""The CPU's routes for narrow layers: batch rows in the lanes, and one sequence in one loop."""
 
 import numpy as np
 import pytest
@@ -57,3 +57,14 @@ def test_a_nan_stays_in_its_lane(cpu):
     expected, _ = frozen(**call)
     call["x"][7, 1, 0], expected[7, 1:] = np.nan, np.nan
     assert_same(frozen(**call)[0], expected)
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize("cell", ["tanh", "lstm", "gru"])
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("hidden", [1, 13, 30, 45])
+def test_one_sequence(cpu, cell, option, hidden):
+    _cpu.override_plan(chunk_rows=5)
+    config, call = OPTIONS[option]
+    layer = cpu.layer(cell, 3, hidden, **config)
+    cpu.check(layer, random_problem(layer, 1, 14, **call))
