@@ -12,8 +12,9 @@ namespace {
 constexpr Index kRowBlock = 384;
 // Up to here, row-major weights are not reused enough to repay a copy.
 constexpr Index kInPlaceRows = 12;
-// Nor up to kFewRows, if they are read in slabs. The fewer the rows, the more they wait for memory,
+// Nor up to here, if they are read in slabs. The fewer the rows, the more they wait for memory,
 // and the fewer streams it serves well.
+constexpr Index kSlabRows = kRegisters == 32 ? kFewRows : 40;
 constexpr Index kSlabDepth = 64, kThinSlabDepth = 16, kPageBytes = 4096;
 
 // One row through weights much larger than L1 goes strip by strip: L2 delivers one sequential
@@ -194,7 +195,7 @@ void multiply_by_slabs(const Product<T>& job, Index slab_depth) {
 template <class T>
 __attribute__((noinline)) void multiply_blocks(const Product<T>& job) {
   if (suits_dots(job)) return dots<kDTypeOf<T>>(job);
-  if (job.b.layout == Matrix<T>::kRowMajor && !job.transposed && job.rows <= kFewRows) {
+  if (job.b.layout == Matrix<T>::kRowMajor && !job.transposed && job.rows <= kSlabRows) {
     // A last, partial vector cannot be read in place; the columns before it can.
     const Index whole = job.columns / kLanes<T> * kLanes<T>;
     if (0 < whole && whole < job.columns) {

@@ -8,7 +8,7 @@
 namespace fastrnn::cpu {
 namespace {
 
-constexpr int kDotColumns = 4, kDotRows = kRegisters == 32 ? 4 : 2;
+constexpr int kDotColumns = 4, kDotRows = kRegisters == 32 ? 4 : kRegisters == 16 ? 3 : 2;
 
 // Each result costs a sum across a vector, which only a deep product repays for many rows.
 template <class T>
@@ -108,8 +108,10 @@ void dot_rows(const Product<T> job) {
       finish_dot_tile<kDotRows, kStored>(job, row, n, upcoming, fetches);
     }
     if (job.rows - row == 1) finish_dot_tile<1, kStored>(job, row, n, upcoming, fetches);
-    if constexpr (kDotRows == 4) {
+    if constexpr (kDotRows > 2) {
       if (job.rows - row == 2) finish_dot_tile<2, kStored>(job, row, n, upcoming, fetches);
+    }
+    if constexpr (kDotRows > 3) {
       if (job.rows - row == 3) finish_dot_tile<3, kStored>(job, row, n, upcoming, fetches);
     }
   }

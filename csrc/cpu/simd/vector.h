@@ -205,8 +205,38 @@ FASTRNN_INLINE V zip(V a, V b) {
   return shuffle(a, b, [](int i) { return kHalf * kN / 2 + i / 2 + i % 2 * kN; });
 }
 
+// AVX2 is slow to move lanes between a vector's halves. These zip within each, and swap them whole.
+
+template <int kHalf, class V>
+FASTRNN_INLINE V zip_within(V a, V b) {
+  return shuffle(a, b, [](int i) { return i / 4 * 4 + 2 * kHalf + i % 4 / 2 + i % 2 * 8; });
+}
+
+template <int kHalf, class V>
+FASTRNN_INLINE V join_halves(V a, V b) {
+  return shuffle(a, b, [](int i) { return 4 * kHalf + i % 4 + i / 4 * 8; });
+}
+
+template <class V>
+FASTRNN_INLINE void transpose_by_halves(V* rows) {
+  V quads[8];
+  FASTRNN_UNROLL
+  for (int i = 0; i < 8; i += 4) {
+    const V low[] = {zip_within<0>(rows[i], rows[i + 2]), zip_within<0>(rows[i + 1], rows[i + 3])};
+    const V high[] = {zip_within<1>(rows[i], rows[i + 2]), zip_within<1>(rows[i + 1], rows[i + 3])};
+    quads[i] = zip_within<0>(low[0], low[1]), quads[i + 1] = zip_within<1>(low[0], low[1]);
+    quads[i + 2] = zip_within<0>(high[0], high[1]), quads[i + 3] = zip_within<1>(high[0], high[1]);
+  }
+  FASTRNN_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = join_halves<0>(quads[i], quads[i + 4]);
+    rows[i + 4] = join_halves<1>(quads[i], quads[i + 4]);
+  }
+}
+
 template <class V, int kN>
 FASTRNN_INLINE void transpose(V (&rows)[kN]) {
+  if constexpr (kVectorBytes == 32 && kN == 8) return transpose_by_halves(rows);
   FASTRNN_UNROLL
   for (int done = 1; done < kN; done *= 2) {
     V zipped[kN];
@@ -223,6 +253,12 @@ FASTRNN_INLINE void transpose(V (&rows)[kN]) {
 // Lane i of the result combines the lanes of rows[i]. Overwrites rows.
 template <class V, int kN, class Combine>
 FASTRNN_INLINE V fold_each(V (&rows)[kN], Combine combine) {
+  if constexpr (kVectorBytes == 32 && kN == 8) {
+    const auto pair = [&](V a, V b) { return combine(zip_within<0>(a, b), zip_within<1>(a, b)); };
+    const V low = pair(pair(rows[0], rows[2]), pair(rows[1], rows[3]));
+    const V high = pair(pair(rows[4], rows[6]), pair(rows[5], rows[7]));
+    return combine(join_halves<0>(low, high), join_halves<1>(low, high));
+  }
   FASTRNN_UNROLL
   for (int half = kN / 2; half; half /= 2) {
     FASTRNN_UNROLL
