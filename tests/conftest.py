@@ -4,6 +4,9 @@ import os
 
 # The reference's products are small, and BLAS threads that spin would only slow the suite down.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Nor should PyTorch's spin on a core that another worker needs, or XLA optimise what runs once.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import numpy as np
 import pytest

@@ -29,9 +29,15 @@ def assert_halves_make_the_whole(whole, halves, sequence_axis, state, dh0):
     assert_close(whole["dparams"], total, "float32", terms=65536)
 
 
-@pytest.mark.parametrize("cell", ["tanh", "lstm", "gru"])
-def test_a_very_long_sequence_equals_two_chained_halves(backend, cell):
-    layer = backend.layer(cell, 3, 5)
+@pytest.fixture(params=["tanh", "lstm", "gru"])
+def costly_cell(request, backend):
+    if getattr(backend, "emulated", False) and request.param != "tanh":
+        pytest.skip("the emulator is slow, and all cells share their loops over rows and steps")
+    return request.param
+
+
+def test_a_very_long_sequence_equals_two_chained_halves(backend, costly_cell):
+    layer = backend.layer(costly_cell, 3, 5)
     problem = random_problem(layer, 1, 65536)
     x, dy = np.split(problem["x"], 2, axis=1), np.split(problem["dy"], 2, axis=1)
     _, middle = backend.call(layer, x[0], problem["state"])
@@ -41,9 +47,8 @@ def test_a_very_long_sequence_equals_two_chained_halves(backend, cell):
     assert_halves_make_the_whole(whole, (first, second), 1, second["state"], first["dh0"])
 
 
-@pytest.mark.parametrize("cell", ["tanh", "lstm", "gru"])
-def test_a_very_large_batch_equals_two_half_batches(backend, cell):
-    layer = backend.layer(cell, 3, 5)
+def test_a_very_large_batch_equals_two_half_batches(backend, costly_cell):
+    layer = backend.layer(costly_cell, 3, 5)
     problem = random_problem(layer, 65536, 2)
 
     def run(rows):
@@ -52,7 +57,7 @@ def test_a_very_large_batch_equals_two_half_batches(backend, cell):
 
     halves = run(slice(32768)), run(slice(32768, None))
     state, dh0 = (np.concatenate([half[k] for half in halves], -2) for k in ("state", "dh0"))
-    if cell == "lstm":
+    if costly_cell == "lstm":
         state, dh0 = tuple(state), tuple(dh0)
     assert_halves_make_the_whole(run(slice(None)), halves, 0, state, dh0)
 

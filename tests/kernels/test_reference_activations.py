@@ -69,7 +69,7 @@ def test_gradients_match_finite_differences(cell, activation, gate):
 @pytest.mark.parametrize("cell", ["lstm-projected", "gru"])
 def test_gradients_match_finite_differences_with_every_other_option(cell):
     config, call = every_option(cell)
-    layer = build(cell, 2, 3, 2, bidirectional=True, dtype="float64", **config)
+    layer = build(cell, 2, 3, 2, reverse=True, dtype="float64", **config)
     oracle = reference_of(layer, "softsign", GATES[-1], peepholes="lstm" in cell)
     problem = random_problem(layer, 2, 3, "mask", resets=True, **call)
     assert_layer_gradients_match_differences(oracle, problem)

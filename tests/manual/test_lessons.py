@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def start(script, *arguments):
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # the problems are small
+    environment.pop("JAX_DISABLE_MOST_OPTIMIZATIONS", None)
     return run_python(EXAMPLES / f"{script}.py", *arguments, env=environment)
 
 

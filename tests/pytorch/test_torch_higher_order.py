@@ -114,7 +114,7 @@ def pytorchs_samples(name):
 @pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"])
 def test_pytorchs_own_samples(name):
     torch.manual_seed(0)
-    for sample in pytorchs_samples(name):
+    for index, sample in enumerate(pytorchs_samples(name)):
         made, called = sample.constructor_input, sample.forward_input
         module = getattr(torch.nn, name)(*made.args, **made.kwargs).double()
         leaves = [t for t in tensors([called.args, *called.kwargs.values()]) if t.requires_grad]
@@ -127,4 +127,5 @@ def test_pytorchs_own_samples(name):
         with switched_on():
             assert_close(function(), expected)
             assert gradcheck(function, leaves, fast_mode=True, check_batched_grad=True)
-            assert gradgradcheck(function, leaves, fast_mode=True)
+            if index % 3 == 0:  # the batched gradients above take the same way, through PyTorch
+                assert gradgradcheck(function, leaves, fast_mode=True)

@@ -25,7 +25,7 @@ def test_a_call_repeats_bit_for_bit(backend, route, cell, sizes):
     layer = backend.layer(cell, *sizes[:2], 2, bidirectional=True, dropout=0.2)
     problem = random_problem(layer, *sizes[2:], padding="lengths")
     first = backend.run(layer, **problem)
-    for _ in range(3):
+    for _ in range(1 if getattr(backend, "emulated", False) else 3):  # it has one schedule
         assert_same(backend.run(layer, **problem), first)
 
 
