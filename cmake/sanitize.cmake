@@ -1,5 +1,6 @@
 # Instrumented builds for tests/programs/sanitize.py. They need GCC.
 set(FASTRNN_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
+option(FASTRNN_SANITIZE_QUICKLY "Leave out of the kernels the checks that are slow to compile" OFF)
 
 set(FASTRNN_KERNEL_LEVEL -O2)
 if(NOT FASTRNN_SANITIZE)
@@ -8,6 +9,11 @@ endif()
 
 # Unrolled and instrumented, the kernels would take far longer to build than to test.
 set(FASTRNN_KERNEL_LEVEL -Og)
+if(FASTRNN_SANITIZE_QUICKLY)
+  # These take three quarters of the time. AddressSanitizer still checks the bounds of each access.
+  list(APPEND FASTRNN_KERNEL_LEVEL -fno-sanitize-address-use-after-scope
+    -fno-sanitize=null,pointer-overflow,object-size,alignment)
+endif()
 add_compile_definitions(FASTRNN_SANITIZED)
 add_compile_options(-g1 -fsanitize=${FASTRNN_SANITIZE} -fno-sanitize-recover=all
   --param=asan-instrumentation-with-call-threshold=0

@@ -36,7 +36,8 @@ def one_row(layer, masks, problem, row):
 @pytest.mark.pairwise
 @each_cell
 def test_each_gate_sees_its_own_factors(backend, route, dtype, cell, sizes, rng, monkeypatch):
-    layer, batch = backend.layer(cell, *sizes[:2], 2, bidirectional=True, dtype=dtype), sizes[2]
+    layer = backend.layer(cell, *sizes[:2], 2, bidirectional=True, dtype=dtype)
+    batch, steps = sizes[2] // 2 + 2, sizes[3]  # the reference takes one row at a time
     masks = {
         name.replace("weight", "mask"): rng.choice([0, 1.5], (batch, p.size // sizes[1])).astype(
             dtype
@@ -44,7 +45,7 @@ def test_each_gate_sees_its_own_factors(backend, route, dtype, cell, sizes, rng,
         for name, p in layer.params.items()
         if name.startswith(("weight_ih", "weight_hh"))
     }
-    problem = random_problem(layer, *sizes[2:], "lengths")
+    problem = random_problem(layer, batch, steps, "lengths")
     rows = [one_row(layer, masks, problem, row) for row in range(batch)]
     expected = {key: np.concatenate([row[key] for row in rows]) for key in ("y", "dx")}
     expected["dparams"] = {name: sum(row["dparams"][name] for row in rows) for name in layer.params}

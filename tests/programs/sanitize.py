@@ -60,19 +60,21 @@ def run(*command, **variables):
     return result.stdout.strip()
 
 
-def build(folder, flag, emulated, baseline_only):
+def build(folder, flag, emulated, quick):
     """Leaves an importable fastrnn in `folder`."""
     definitions = {
         "FASTRNN_SANITIZE": flag,
         "FASTRNN_EMULATOR": emulated,
-        "FASTRNN_BASELINE_ONLY": baseline_only,
+        "FASTRNN_SANITIZE_QUICKLY": quick,
+        # Instruction sets differ in what they touch, but hardly in what their threads share.
+        "FASTRNN_BASELINE_ONLY": quick and flag == "thread",
         "CMAKE_CXX_COMPILER": "g++",
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
     }
     options = [f"-D{name}={value}" for name, value in definitions.items()]
     run("cmake", "-B", folder, "-G", "Ninja", *options, FASTRNN_CUDA="OFF")
-    run("cmake", "--build", folder, "--parallel", str(os.cpu_count() // 2 or 1))
+    run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
     shutil.rmtree(folder / "fastrnn", ignore_errors=True)
     shutil.copytree(
         ROOT / "python/fastrnn", folder / "fastrnn", ignore=shutil.ignore_patterns("*.so")
@@ -85,8 +87,7 @@ def check(name, pytest_arguments, quick):
     folder = ROOT / "build" / name
     # The emulator starts no threads, and takes too long to build for a quick run.
     emulated = name == "asan" and not quick
-    # Instruction sets differ in what they touch, but hardly in what their threads share.
-    build(folder, flag, emulated, baseline_only=quick and name == "tsan")
+    build(folder, flag, emulated, quick)
     where = "import importlib.util as u; print(u.find_spec('fastrnn').origin)"
     found = run(sys.executable, "-c", where, PYTHONPATH=str(folder))
     if not Path(found).is_relative_to(folder):

@@ -129,7 +129,7 @@ def test_the_arithmetic_of_training_with_one_argument_wrong():
         (_cpu.product, ones(11, 5), ones(5, 1), ones(1)),
         (_cpu.copy, ones(3, 5)),
         (_cpu.look_up, ones(4, 5), tokens),
-        (_cpu.sums_by_token, ones(3, 5), tokens, 4),
+        *((lambda *a, n=n: _cpu.sums_by_token(*a, n), ones(3, 5), tokens) for n in (1, 4)),
         (_cpu.update, ones(3, 5), ones(3, 5), *averages, 0.9, 0.9, 0.1, 0.1),
         (_cpu.scale, ones(3, 5), 0.5),
         (_cpu.sum_of_squares, ones(3, 5)),
