@@ -111,8 +111,8 @@ def test_the_forecast_trains_and_scales_without_the_test_days(load, rng):
     np.testing.assert_equal(load("forecast").prepare(table, 28)[0], training)
 
 
-# The GRU's run is shortened, and so less precise than the lesson's.
-@pytest.mark.parametrize(("cell", "epochs", "least"), [("lstm", 100, 0.975), ("gru", 25, 0.95)])
+# The runs are shortened, and so less precise than the lesson's.
+@pytest.mark.parametrize(("cell", "epochs", "least"), [("lstm", 30, 0.975), ("gru", 25, 0.95)])
 def test_multiplication(tmp_path, cell, epochs, least):
     options = ["--cell", cell, "--epochs", epochs, "--plot", tmp_path / "plot.png"]
     assert run("multiplication", *options, result="accuracy")[1] >= least
