@@ -7,7 +7,8 @@ from pathlib import Path
 from helpers import run_python
 
 COLLECT = """
-import json, pytest
+import json, os, pytest
+os.environ.pop("FASTRNN_NO_EMULATOR", None)  # collecting its cases needs no build
 
 class Report:
     def pytest_collection_finish(self, session):
