@@ -20,7 +20,7 @@ export FASTRNN_CUDA=OFF FASTRNN_NO_EMULATOR=1
 
 test_tools=(pytest hypothesis)
 # What needs only NumPy. The last few look at the process itself, which an emulator distorts.
-emulated=(kernels/test_{accuracy,layers,losses,options}.py)
+emulated=(kernels/test_{accuracy,int8,layers,losses,narrow,options}.py)
 native=("${emulated[@]}" api/test_{calls,errors}.py kernels/test_{extremes,padding}.py
   runtime/test_{plans,threads,lifetime,limits,process}.py)
 
