@@ -1,4 +1,4 @@
-// One call's device, stream and memory. Nothing here waits for the device.
+// One call's device, stream and memory. Only a new piece of pinned memory waits for the device.
 #pragma once
 
 #include <functional>

@@ -108,7 +108,7 @@ _CPU = Cpu(torch.device("cpu"))
 
 
 class Cuda(Backend):
-    """One GPU. Nothing here waits for it."""
+    """One GPU."""
 
     is_host, switches, reads_half_logits = False, "cuda", True
     to_dlpack = staticmethod(_private.to_dlpack)
