@@ -188,7 +188,7 @@ class Layer[State](_params.Parametrised):
         >>> step = layer.freeze()
         >>> y, state = step(frame, state)
 
-        `precision` replaces the layer's, and may also be "int8", which needs no calibration.
+        `precision` replaces the layer's, and may also be "int8", for standardised inputs.
         """
         changes = {"device": self._description.device}
         if precision is not None:

@@ -7,7 +7,7 @@ import pytest
 
 import fastrnn
 from devices import has_integer_products
-from fastrnn import reference
+from fastrnn import _cpu, reference
 from fastrnn.reference import _cells
 from helpers import HOST, assert_same, leaves, random_problem
 
@@ -22,7 +22,7 @@ def tf32(array, scale=1):
 
 
 # A line that hangs on a few values can be rounded well by luck, so TF32 gets several tries.
-ROUNDINGS = [partial(tf32, scale=scale) for scale in (1, 1.2, 1.45, 1.7)]
+ROUNDINGS = [partial(tf32, scale=scale) for scale in 2 ** (np.arange(16) / 16)]
 
 
 def affine_in(rounded, params, name, v):
@@ -46,6 +46,14 @@ def plain(params, x, dy, rng):
 
 def small_features(params, x, dy, rng):
     x *= decades(-6, 0, x.shape[2], rng)
+
+
+def features_of_all_sizes(params, x, dy, rng):
+    x *= decades(-3, 3, x.shape[2], rng)
+
+
+def one_huge_feature(params, x, dy, rng):
+    x[..., 3] *= 1e3
 
 
 def features_with_fitting_weights(params, x, dy, rng):
@@ -95,7 +103,7 @@ def zero_rows(params, x, dy, rng):
 CASES = [
     *(plain, small_features, features_with_fitting_weights, one_hot, sparse, rows_of_gradients),
     *(tiny_gradients, features_where_gradients_have_faded, units_that_learn_from_faint_rows),
-    *(outliers, an_outlier_among_the_weights, zero_rows),
+    *(outliers, an_outlier_among_the_weights, zero_rows, features_of_all_sizes, one_huge_feature),
 ]
 
 
@@ -118,9 +126,13 @@ def check(layer, change, rng, monkeypatch):
     x, dy = (rng.standard_normal((32, 6, width), "float32") for width in (131, 192))
     change(layer.params, x, dy, rng)
     ours, exact, tries = results(layer, x, dy), results(reference.Layer(layer), x, dy), []
-    for rounded in ROUNDINGS:
+    # Among saturated units, many lines hang on a single value.
+    for rounded in ROUNDINGS[:: 1 if np.abs(x).max() > 1e3 else 4]:
         monkeypatch.setattr(_cells, "_affine", partial(affine_in, rounded))
         tries.append(results(reference.Layer(layer), x, dy))
+    # A saturated unit's slope is lost in float32 states, whatever the products are.
+    plain = type(layer)(**layer.config | {"precision": "highest"}, params=layer.params)
+    tries.append(results(plain, x, dy))
     for name in exact:
         assert_within_tf32(name, ours[name], [each[name] for each in tries], exact[name])
 
@@ -168,6 +180,15 @@ def test_the_largest_sums_do_not_overflow(cpu):
     np.testing.assert_allclose(layer.freeze()(np.ones((2, 1, 1024)))[0], 1024, rtol=1e-3)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_infinite_input_saturates_as_in_float32(cpu, threads, rng):
+    fastrnn.set_num_threads(threads)
+    _cpu.override_plan(split="units", grain=1, min_lines=1)
+    layer, x = cpu.layer("lstm", 40, 50), rng.standard_normal((3, 4, 40), "float32")
+    x[1, 1, 7] = -np.inf
+    np.testing.assert_allclose(layer.freeze("tf32")(x)[0], layer(x)[0], atol=2e-4, equal_nan=False)
+
+
 @pytest.mark.parametrize("where", ["x", "dy"])
 def test_a_nan_reaches_what_it_reaches_in_float32(cpu, where):
     layer, exact = (cpu.layer("gru", 99, 97, precision=name) for name in ("tf32", "highest"))
@@ -185,7 +206,7 @@ def test_the_linear_loss_is_within_tf32(cpu, width, classes, rng):
     loss, grads = fastrnn.linear_sequence_loss_with_grad(x, weight, None, targets, precision="tf32")
     exact_loss, exact = reference.linear_sequence_loss_with_grad(x, weight, None, targets)
     dx, dweight = [], []
-    for rounded in ROUNDINGS:
+    for rounded in ROUNDINGS[::4]:
         _, dlogits = reference.sequence_loss_with_grad(rounded(x) @ rounded(weight).T, targets)
         dx.append(rounded(dlogits) @ rounded(weight))
         dweight.append(rounded(dlogits).reshape(-1, classes).T @ rounded(x).reshape(-1, width))

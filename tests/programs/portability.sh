@@ -91,11 +91,12 @@ x86() {
 }
 
 # Debian's Python for Arm is too old, so this is conda-forge's, on the cross compiler's C library.
+# On QEMU 7.2's default model, NumPy's own matrix products are wrong.
 fetch_arm_python() {
   micromamba create -qy -p "$WORK/arm/usr" --platform linux-aarch64 -c conda-forge --no-pyc \
     "python=$version" libstdcxx
   script arm-python env PYTHONHOME="$WORK/arm/usr" PYTHONPATH="$WORK/arm/site" \
-    qemu-aarch64 -L /usr/aarch64-linux-gnu "$WORK/arm/usr/bin/python3"
+    qemu-aarch64 -cpu cortex-a76 -L /usr/aarch64-linux-gnu "$WORK/arm/usr/bin/python3"
   tools/bin/pip install --target arm/site --only-binary :all: "${test_tools[@]}" numpy \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
     --python-version "$version"

@@ -105,7 +105,8 @@ void pack_integers(const FloatMatrix& to, const FloatMatrix& from, Index depth, 
 }
 
 // A result that is mostly one term inherits the rounding of one weight, which is coarse if that
-// weight is small. In a gradient, it could stand for a whole unit, so such terms stay in float32.
+// weight is small. Those are the very units that a huge input leaves unsaturated, so such terms
+// stay in float32.
 class Outliers {
  public:
   // Rounds all of a row but its outliers.
@@ -113,7 +114,7 @@ class Outliers {
   FASTRNN_INLINE void round(Line line, Index row, float* to) {
     alignas(kCacheLine) float rest[2 * kDepthBlock];
     Size size = size_of(line);
-    for (int left = kMostInRow; left && size.peak[0] > 0.6f * size.norm[0]; --left) {
+    for (int left = kMostInRow; left && is_dominated(size); --left) {
       Floats place{};
       for (Index k = 0; k < line.depth; k += kN) {
         const Floats x = line.at(k, line.depth - k);
@@ -128,19 +129,32 @@ class Outliers {
     round_line<Format>(line, size.int16_step(), Floats{}, to);
   }
 
-  FASTRNN_INLINE void add(Rows<float> a, Rows<float> b, Rows<float> c, Index columns) const {
+  // The rows' block of depth starts at `first`.
+  FASTRNN_INLINE void add(const IntegerProduct& job, Index first_row, Index first) const {
+    const Unrounded& exact = job.exact;
+    const Index stride = exact.matrix.layout == FloatMatrix::kRowMajor ? 1 : exact.matrix.stride;
     for (Index i = 0; i < count_; ++i) {
-      const auto [row, k] = terms_[i];
-      const float factor = a[row][k], *weights = b[k];
-      float* sums = c[row];
-      for_each_vector<float>(columns, [&](Index j, Index n) FASTRNN_INLINE_LAMBDA {
-        store(sums + j, load(sums + j, n) + factor * load(weights + j, n), n);
-      });
+      const Index row = first_row + terms_[i].row, k = first + terms_[i].k;
+      const float factor = job.a[row][k];
+      for (int block = 0; block < exact.blocks; ++block) {
+        const float* weights = exact.matrix.from(k, block * exact.pitch, kN).data;
+        float* sums = job.c[row] + block * job.pitch;
+        Index j = 0;
+        for (; stride == 1 && j + kN <= exact.columns; j += kN) {
+          store(sums + j, load(sums + j) + factor * load(weights + j));
+        }
+        for (; j < exact.columns; ++j) sums[j] += factor * weights[j * stride];
+      }
     }
   }
 
  private:
   static constexpr int kMostInRow = 4;
+
+  static FASTRNN_INLINE bool is_dominated(const Size& size) {
+    return size.peak[0] > 0.6f * size.norm[0] || size.peak[0] == __builtin_inff();
+  }
+
   struct {
     std::int32_t row, k;
   } terms_[kRoundedRows * kMostInRow];
@@ -157,7 +171,7 @@ void multiply_packed(const IntegerProduct& job) {
       Outliers outliers;
       for (Index r = 0; r < rows; ++r) {
         const Line line{job.a[row + r] + k, job.balance ? job.balance + k : nullptr, depth};
-        if (Format::kPerElement == 2 && job.exact) {
+        if constexpr (Format::kPerElement == 2) {
           outliers.round<Format>(line, r, rounded + r * kLineStride);
         } else {
           round_line<Format, false>(line, rounded + r * kLineStride);
@@ -182,7 +196,7 @@ void multiply_packed(const IntegerProduct& job) {
         rows == 1 ? multiply_row<Format>(block)
                   : multiply_block<Format>(block, b.data + (k + depth < job.depth) * ahead * kN);
       }
-      outliers.add(job.a.from(row, k), job.exact.from(k), job.c.from(row), job.exact_columns);
+      outliers.add(job, row, k);
     }
   });
 }
@@ -210,9 +224,9 @@ __attribute__((noinline)) void multiply_unpacked(const Product<float>& job,
         continue;
       }
       pack_integers<Format>(packed, block.b, depth, block.columns, norms);
-      const Rows<float> unrounded = block.b.rows();
+      const Unrounded unrounded{block.b, block.columns};
       block.b = packed;
-      multiply_packed<Format>({block, norms, unrounded, block.columns});
+      multiply_packed<Format>({block, norms, unrounded});
     }
   });
 }

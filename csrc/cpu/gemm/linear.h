@@ -142,7 +142,7 @@ class Linear {
         });
         if (!is_balanced(balance, depth_)) return;
         balance_ = balance;
-        unrounded_ = matrix_.rows();
+        unrounded_ = matrix_;
       }
     }
     integers_ = integers;
@@ -174,8 +174,7 @@ class Linear {
         {{area.rows, columns, depth_, a, matrix_.from(0, area.column, kernels.lanes), c,
           adds ? c : Rows<T>{bias_}.from(0, area.column), false, hints},
          balance_,
-         unrounded_.from(0, area.column),
-         area.columns,
+         {unrounded_.from(0, area.column, kernels.lanes), area.columns, blocks_, units_},
          whole ? 1 : blocks_,
          pitch_});
   }
@@ -184,7 +183,7 @@ class Linear {
   T* bias_ = nullptr;
   const IntegerKernels* integers_ = nullptr;  // if the matrix is packed for them
   const float* balance_ = nullptr;
-  Rows<T> unrounded_;
+  Matrix<T> unrounded_;
   DType stored_ = kDTypeOf<T>;
   int blocks_ = 0;
   bool exact_ = false;

@@ -26,9 +26,6 @@ struct Matrix {
   Layout layout = kStrips;
   Index stride = 0, strip_stride = 0;
 
-  // Nothing unless it is row-major.
-  FASTRNN_INLINE Rows<T> rows() const { return {layout == kRowMajor ? data : nullptr, stride}; }
-
   // In strips, n must be a whole number of vectors. In pairs k must be even, and in integers 0.
   FASTRNN_INLINE Matrix from(Index k, Index n, Index lanes) const {
     Index offset = layout == kColumnMajor ? n * stride + k : k * stride + n;
@@ -61,12 +58,19 @@ struct Product {
   CacheHints<T> hints = {};
 };
 
+// Row- or column-major weights as they were before packing.
+struct Unrounded {
+  Matrix<float> matrix;
+  Index columns;  // in each block
+  int blocks = 1;
+  Index pitch = 0;  // between those
+};
+
 // A product whose b is packed as integers. It is repeated for `blocks` runs of columns, which lie
 // `pitch` apart in b, c and the addend, so that a is rounded only once.
 struct IntegerProduct : Product<float> {
   const float* balance;  // if given, what each of b's rows was divided by
-  Rows<float> exact;     // if given, b as it was before, for the outliers of a
-  Index exact_columns;   // without the padding
+  Unrounded exact;       // in 16 bits, for the outliers of a
   int blocks = 1;
   Index pitch = 0;
 };

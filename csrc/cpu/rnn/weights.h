@@ -28,10 +28,15 @@ struct Weights {
       const bool kept = keeps_halves && program.params[i].columns && i != program.table;
       return kept ? given[i].dtype : kDTypeOf<T>;
     };
+    // Rows in lanes read small weights unpacked, and the outliers among 16-bit values read any.
+    const IntegerKernels* integers = executor.kernels.integers;
+    const auto stays_in_use = [&](const Param& param) {
+      return !param.columns || param.size() <= kMaxLaneWeights || (integers && integers->balance);
+    };
     for (int i = 0; i < int(given.size()); ++i) {
       const Param& param = program.params[i];
       const bool copied = given[i].dtype != stored(i) || param.is_read_by_stages ||
-                          (packing.lasting && (!param.columns || param.size() <= kMaxLaneWeights));
+                          (packing.lasting && stays_in_use(param));
       params[i] =
           copied ? padded_copy(given[i], param.size(), executor, arena) : as<T>(given[i].data);
     }
