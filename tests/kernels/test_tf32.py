@@ -126,8 +126,8 @@ def check(layer, change, rng, monkeypatch):
     x, dy = (rng.standard_normal((32, 6, width), "float32") for width in (131, 192))
     change(layer.params, x, dy, rng)
     ours, exact, tries = results(layer, x, dy), results(reference.Layer(layer), x, dy), []
-    # Among saturated units, many lines hang on a single value.
-    for rounded in ROUNDINGS[:: 1 if np.abs(x).max() > 1e3 else 4]:
+    # Beside huge values, many lines hang on a single value.
+    for rounded in ROUNDINGS[:: 1 if max(x.max(), dy.max()) > 1e3 else 4]:
         monkeypatch.setattr(_cells, "_affine", partial(affine_in, rounded))
         tries.append(results(reference.Layer(layer), x, dy))
     # A saturated unit's slope is lost in float32 states, whatever the products are.
