@@ -2,6 +2,8 @@
 PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Container images often set it, and then each process of the tests compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 SOURCES := $(NATIVE_SOURCES) $(shell find python -type f ! -name '*.pyc' ! -name '*.so')
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')

@@ -205,7 +205,7 @@ void multiply_packed(const IntegerProduct& job) {
 template <class Format>
 __attribute__((noinline)) void multiply_unpacked(const Product<float>& job,
                                                  void (*exact)(const Product<float>&)) {
-  constexpr Index kColumns = 256, kStrip = (kDepthBlock + kScaleElements + 1) * kN;
+  constexpr Index kColumns = 192, kStrip = (kDepthBlock + kScaleElements + 1) * kN;
   alignas(kCacheLine) float strips[kColumns / kN * kStrip], norms[2 * kDepthBlock];
   const FloatMatrix packed{strips, FloatMatrix::kIntegers, kN, kStrip};
   const EvenParts parts(ceil_div(job.columns, kN), kColumns / kN);

@@ -6,7 +6,9 @@
 
 #include <algorithm>
 
-#include "cpu/rnn/sweep.h"
+#include "cpu/gemm/sums.h"
+#include "cpu/rnn/context.h"
+#include "cpu/rnn/views.h"
 
 namespace fastrnn::cpu {
 

@@ -3,27 +3,19 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <numeric>
+
+#include "cpu/runtime/costs.h"
 
 namespace fastrnn::cpu {
 namespace {
-
-// Costs are counted in float32 multiply-adds, of which a core does about 100,000 a microsecond.
 
 constexpr Index kGrain = 150'000;         // against a hand-over between spinning threads
 constexpr double kWakeCost = 900'000;     // against waking a thread and moving data to its cache
 constexpr double kStepSyncCost = 60'000;  // a barrier between cores that share no cache
 constexpr double kExchangeCost = 40;      // per value that one core writes and another reads
-constexpr double kPointwiseCost = 24;     // per gate value
-constexpr double kPositionCost = 500;     // moving a position's rows in and out
 constexpr double kPartialSumCost = 32;    // per weight and shard
-constexpr double kStepCost = 6000;        // the latency of even the narrowest step
-constexpr double kRoundCost = 300'000;    // of a pipeline
 // Up to here, each shard packs the weights sooner than it could fetch them from other cores.
 constexpr double kPrivatePackBytes = 2 << 20;
-// A product waits for its weights, at least a little, unless it has this many rows.
-constexpr double kRowsFromCache = 3, kRowsFromNearby = 4, kRowsFromMemory = 20;
-constexpr double kNearbyBytes = 2 << 20;
 // A pipeline idles for a chunk as it fills, and a short chunk makes poor products.
 constexpr Index kPipelineChunks = 16, kMinPipelineRows = 24, kMaxPipelineRows = 96;
 constexpr Index kMinLaneRows = 16;  // whole vectors of any instruction set
@@ -43,80 +35,6 @@ int useful_threads(double work, int threads, const PlanOverride& forced) {
 Index affordable_shards(Index wanted, double partial_bytes) {
   return Index(std::clamp<double>(1 + kMaxPartialBytes / partial_bytes, 1, larger(wanted, 1)));
 }
-
-// The time for `rows` rows through that many bytes of weights.
-double product_cost(double rows, double bytes, const Machine& machine) {
-  const double least = bytes <= machine.cached_bytes ? kRowsFromCache
-                       : bytes <= kNearbyBytes       ? kRowsFromNearby
-                                                     : kRowsFromMemory;
-  return bytes / 4 * std::max(rows, least);
-}
-
-// The sizes of a stack's layers.
-struct Widths {
-  double values;  // the columns of the products outside the steps
-  double depth;   // the mean depth of those inside
-  double first_input, upper_input;
-  double weight_size;  // once packed
-
-  Widths(const Stack& stack, const Machine& machine)
-      : first_input(stack.first.reads_tokens ? 1 : stack.first.input_width()),
-        upper_input(stack.output_width()),
-        weight_size(double(size_of(stack.compute_type())) / machine.per_element) {
-    const Program& first = stack.first;
-    const Value& widest = first.values[first.root(first.forward.before.back().slots[kTo])];
-    values = widest.blocks * round_up(widest.units, 16);
-    depth = double(first.forward.step_weights) / widest.width();
-  }
-
-  double hoisted_cost(double inputs) const { return values * inputs * weight_size / 4; }
-
-  // A share of one step, in one pass.
-  double step_cost(double rows, double share, const Machine& machine) const {
-    return product_cost(rows, share * values * depth * weight_size, machine) +
-           share * rows * values * kPointwiseCost + kStepCost;
-  }
-};
-
-// A pass's parts, cut into runs of about equal cost.
-struct Pipeline {
-  std::vector<int> cuts{0};
-  double slowest = 0;  // a task's cost for one step
-
-  Pipeline(const Stack& stack, double rows, bool backward, const Machine& machine) {
-    const Widths widths(stack, machine);
-    std::vector<double> costs;
-    for (int i = 0; i < stack.layers; ++i) {
-      const bool first = i == (backward ? stack.layers - 1 : 0);
-      const double inputs = first ? widths.first_input : widths.upper_input;
-      costs.push_back(rows * (kPositionCost + (backward ? 0 : widths.hoisted_cost(inputs))));
-      costs.push_back(widths.step_cost(rows, 1, machine));
-      costs.push_back(backward ? rows * widths.hoisted_cost(2 * inputs + widths.depth) : 0);
-    }
-    // The least bound within which so many tasks can take all the parts.
-    double low = std::ranges::max(costs), high = std::reduce(costs.begin(), costs.end());
-    while (high > 1.01 * low) {
-      const double middle = (low + high) / 2;
-      (cut(costs, middle) <= machine.threads ? high : low) = middle;
-    }
-    cut(costs, slowest = high);
-  }
-
-  // Returns the number of tasks.
-  int cut(const std::vector<double>& costs, double bound) {
-    cuts = {0};
-    double load = 0;
-    for (int i = 0; i < int(costs.size()); load += costs[i++]) {
-      if (load + costs[i] > 1.001 * bound) cuts.push_back(i), load = 0;
-    }
-    cuts.push_back(int(costs.size()));
-    return int(cuts.size()) - 1;
-  }
-
-  double cost(Index steps, Index chunks) const {
-    return double(chunks + cuts.size() - 2) * (slowest * steps / chunks + kRoundCost);
-  }
-};
 
 // Whether its steps are only products and stages that treat all rows and units alike.
 bool fits_lanes(const Program& program) {
