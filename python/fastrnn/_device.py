@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ._call import Extension
+    from ._call import Criterion, Extension
 
 type DType = np.dtype[Any]
 A = TypeVar("A", NDArray[Any], "Tensor")
@@ -86,3 +86,19 @@ class Device(Protocol[A]):
     def factors(self, name: str, value: object) -> A:
         device = self.holding(value)
         return device.convert(device.real(name, value), FLOAT64)
+
+    def criterion(
+        self,
+        targets: object,
+        weights: object,
+        lengths: object,
+        dloss: object,
+        options: tuple[int, float, bool, str],
+    ) -> "Criterion":
+        return (
+            self.integers("targets", targets),
+            None if weights is None else self.factors("weights", weights),
+            None if lengths is None else self.integers("lengths", lengths),
+            None if dloss is None else self.factors("dloss", dloss),
+            *options,
+        )

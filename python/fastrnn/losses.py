@@ -147,13 +147,7 @@ def _criterion(
     lengths: object = None,
     **options: Any,
 ) -> Criterion:
-    return (
-        device.integers("targets", targets),
-        None if weights is None else device.factors("weights", weights),
-        None if lengths is None else device.integers("lengths", lengths),
-        None if dloss is None else device.factors("dloss", dloss),
-        *loss_settings(**options),
-    )
+    return device.criterion(targets, weights, lengths, dloss, loss_settings(**options))
 
 
 def loss_settings(

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .. import _cpu, _gpu
-from .._call import Criterion
 from .._device import BOOL, FLOAT64, INT64, Device, DType
 from .._options import PRECISIONS
 from . import _private
@@ -68,22 +67,6 @@ class Backend(Device[Tensor]):
     def convert(self, array: Tensor, dtype: DType) -> Tensor:
         wanted = _TYPES[dtype]
         return (array if array.dtype is wanted else array.to(wanted)).contiguous()
-
-    def criterion(
-        self,
-        targets: Tensor,
-        weights: Tensor | None,
-        lengths: Tensor | None,
-        dloss: Tensor | None,
-        options: tuple[int, float, bool, str],
-    ) -> Criterion:
-        return (
-            self.integers("targets", targets),
-            None if weights is None else self.factors("weights", weights),
-            None if lengths is None else self.integers("lengths", lengths),
-            None if dloss is None else self.factors("dloss", dloss),
-            *options,
-        )
 
     def dense(self, name: str, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else self.array(name, tensor.contiguous())
