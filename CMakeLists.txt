@@ -23,6 +23,7 @@ find_package(pybind11 CONFIG REQUIRED)
 add_library(fastrnn_common STATIC
   csrc/api/call.cpp
   csrc/api/layer.cpp
+  csrc/api/listing.cpp
   csrc/api/loss.cpp
   csrc/core/builder.cpp
   csrc/core/options.cpp

@@ -60,8 +60,8 @@ Checked::Checked(const Layer& layer, const Call& call, std::span<const Dense> pa
   }
   problem.dparams = dparams_;
   if (!upstream.summands) return;
-  if (call.batch_sizes || stack_.first.reads_tokens) {
-    throw std::invalid_argument("neither tokens nor a packed batch have summands");
+  if (call.batch_sizes || stack_.first.reads_tokens || stack_.first.interpreted) {
+    throw std::invalid_argument("tokens, packed batches and listed programs have no summands");
   }
   const Index width = stack_.summand_column(stack_.sweeps());
   const DType dtype = stack_.compute_type();
@@ -119,7 +119,7 @@ void Checked::read_call(const Array& x, std::span<const Dense> params) {
     throw std::invalid_argument("constants must be " + std::to_string(constants.size()) +
                                 " arrays, got " + std::to_string(call_.constants.size()));
   }
-  const std::size_t outputs = layer_.states().size();
+  const std::size_t outputs = stack_.first.forward.outputs.size();
   sequences_.resize(outputs + constants.size());
   for (std::size_t i = 0; i < constants.size(); ++i) {
     const Array& constant = layer_.of_floats(call_.constants[i]);
@@ -211,13 +211,12 @@ Shape Checked::sequence_shape(Index width) const {
   return (call_.batch_sizes ? Shape{packed_rows_} : extent_.shape()).with(width);
 }
 
-Shape Checked::output_shape(std::size_t state) const {
-  if (state >= layer_.states().size()) {
+Shape Checked::output_shape(std::size_t i) const {
+  if (i >= stack_.first.forward.outputs.size()) {
     throw std::invalid_argument("return_cells needs an LSTM: other cells have no c");
   }
-  const Index width = stack_.directions() * layer_.states()[state].width;
-  return state == 0 && !call_.return_sequences ? Shape{extent_.batch, width}
-                                               : sequence_shape(width);
+  if (i == 0 && !call_.return_sequences) return {extent_.batch, stack_.output_width()};
+  return sequence_shape(stack_.directions() * stack_.first.output_width(i));
 }
 
 Sequence Checked::sequence(const Array& array) const {

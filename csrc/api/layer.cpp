@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "api/listing.h"
 #include "core/options.h"
 
 namespace fastrnn::api {
@@ -47,10 +48,18 @@ LayerOptions checked_options(const Description& d) {
           .zoneout = between("zoneout", d.zoneout, 0, 1)};
 }
 
+Program first_program(const Description& d, bool training) {
+  if (d.program.empty()) {
+    return program_of(checked_options(d), between("input_size", d.input_size, 1, kMaxWidth),
+                      d.tokens, training);
+  }
+  require(d.num_layers == 1 && !d.bidirectional && !d.tokens && !d.single_step,
+          "a program takes numbers through one layer, in one direction");
+  return read_listing(d.program);
+}
+
 Stack stack_of(const Description& d, bool training) {
   constexpr DType kTypes[] = {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16};
-  const Index inputs = between("input_size", d.input_size, 1, kMaxWidth);
-  const LayerOptions options = checked_options(d);
   const double dropout = between("dropout", d.dropout, 0, 1);
   Stack stack{kTypes[choice("dtype", d.dtype, {"float32", "float64", "float16", "bfloat16"})],
               Precision(choice("precision", d.precision, kPrecisionNames)),
@@ -59,7 +68,7 @@ Stack stack_of(const Description& d, bool training) {
               d.reverse,
               d.guard_params,
               MaskRule::dropout(kOutputStream, training ? dropout : 0),
-              program_of(options, inputs, d.tokens, training)};
+              first_program(d, training)};
   require(stack.precision == Precision::kHighest || stack.dtype != DType::kFloat64,
           "precision must be 'highest' with dtype float64, got '" + d.precision + "'");
   require(!(d.guard_params && (is_half(stack.dtype) || d.mixed_types)),
@@ -67,7 +76,8 @@ Stack stack_of(const Description& d, bool training) {
   require(!d.single_step || (stack.sweeps() == 1 && !d.tokens),
           "a single step takes numbers through one layer, in one direction");
   stack.defers_sums = d.single_step;
-  if (stack.layers > 1) stack.upper = program_of(options, stack.output_width(), false, training);
+  if (stack.layers > 1)
+    stack.upper = program_of(checked_options(d), stack.output_width(), false, training);
   return stack;
 }
 

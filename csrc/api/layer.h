@@ -12,6 +12,7 @@ namespace fastrnn::api {
 // The options under the names that users know.
 struct Description {
   std::string cell, dtype = "float32", precision = "highest", activation = "tanh";
+  std::string program;  // a listing, in the place of a cell, its sizes and its options
   Index input_size = 0, hidden_size = 0, num_layers = 1, proj_size = 0;
   bool bias = true, bidirectional = false, reverse = false, tokens = false, time_major = false;
   bool layer_norm = false, peepholes = false;
@@ -26,6 +27,7 @@ struct Description {
   template <class Visit>
   void for_each_option(const Visit& visit) {
     visit("cell", cell);
+    visit("program", program);
     visit("dtype", dtype);
     visit("precision", precision);
     visit("activation", activation);
@@ -139,7 +141,7 @@ class Checked {
   void read_states(std::span<const Array> states, const Allocate& allocate);
   Index taped_positions(const TapeRule& tape) const;
   Shape sequence_shape(Index width) const;
-  Shape output_shape(std::size_t state) const;
+  Shape output_shape(std::size_t i) const;
   Sequence sequence(const Array& array) const;
   Sequence fresh(const Shape& shape, const Allocate& allocate) const;
 

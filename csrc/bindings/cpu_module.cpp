@@ -3,6 +3,7 @@
 #include "bindings/layer.h"
 #include "bindings/loss.h"
 #include "bindings/probes.h"
+#include "bindings/symbolic.h"
 #include "bindings/train.h"
 #include "bindings/xla.h"
 #include "cpu/backend.h"
@@ -86,6 +87,7 @@ PYBIND11_MODULE(_cpu, module) {
   translate_errors();
   define_layer<Cpu>(module);
   define_losses<Cpu>(module);
+  define_symbolic<Layer<Cpu>>(module);
   define_train(module);
   define_machine(module);
   define_probes<Layer<Cpu>>(module);

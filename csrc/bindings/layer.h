@@ -49,7 +49,7 @@ class Layer {
     for (const api::Declared& param : layer_->params()) names_.emplace_back(param.name);
   }
 
-  const Stack& stack() const { return layer_->stack(true); }
+  const Stack& stack(bool training = true) const { return layer_->stack(training); }
 
   py::dict param_shapes() const { return shapes_of(layer_->params()); }
   py::dict constant_shapes() const { return shapes_of(layer_->constants()); }

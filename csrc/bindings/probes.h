@@ -32,6 +32,7 @@ inline void override_plan(std::optional<std::string> split, std::optional<bool> 
 inline py::dict describe_plan(const Stack& stack, const std::vector<std::uint32_t>& lengths,
                               bool training) {
   using namespace py::literals;
+  if (stack.first.interpreted) throw py::value_error("only a built-in layer's plan is described");
   const Index batch = lengths.size(), steps = batch ? std::ranges::max(lengths) : 0;
   cpu::Arena arena;
   const std::vector<Index> wide(lengths.begin(), lengths.end());

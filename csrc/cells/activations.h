@@ -7,7 +7,8 @@
 namespace fastrnn {
 
 // Each back end defines this for its value types, with the static functions sigmoid(x), tanh(x),
-// relu(x), abs(x), at_most_one(x) and where_positive(test, x). All of them let NaN through.
+// relu(x), abs(x), at_most_one(x) and where_positive(test, x), and those that operations.h calls.
+// All of them let NaN through.
 template <class V>
 struct Math;
 

@@ -96,7 +96,7 @@ class LayerLoop {
     }
     for (std::size_t i = 0; i < (sweep.is_top ? pass.outputs.size() : 1); ++i) {
       const Sequence joined = sweep.is_top ? problem_.outputs[i] : input_of(layer + 1);
-      link(outward, pass.outputs[i], joined.from(direction * program.states[i].width),
+      link(outward, pass.outputs[i], joined.from(direction * program.output_width(i)),
            !sweep.is_top && stack_.dropout.active());
     }
     const auto constants = sweep.own(problem_.constants, program.constants.size());

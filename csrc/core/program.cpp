@@ -6,13 +6,17 @@
 namespace fastrnn {
 namespace {
 
-constexpr Index kPointwiseCost = 4, kNormCost = 24;  // multiply-adds per element
+constexpr Index kPointwiseCost = 4, kNormCost = 24,
+                kInstructionCost = 2;  // multiply-adds per element
 
 // Calls visit(value, writes) for each value that the phase uses, or that one is a part of.
 template <class Visit>
 void for_each_use(const Program& program, const Phase& phase, const Visit& visit) {
   for (int slot = 0; slot < kSlots; ++slot) {
     if (phase.slots[slot]) visit(program.root(phase.slots[slot]), phase.writes(slot));
+  }
+  for (const Instruction& instruction : phase.code) {
+    if (instruction.value) visit(instruction.value, instruction.operation == Operation::kStore);
   }
 }
 
@@ -51,9 +55,12 @@ Uses note_uses(Program& program, const Pass& pass) {
       });
       if (phase.op != Op::kStage) value(phase.slots[kFrom]).unpadded = true;
       if (phase.is_norm()) value(phase.slots[kTo]).unpadded = true;
+      // Unlike a stage, a product needs somewhere to write even if nothing reads it.
+      if (program.interpreted && phase.slots[kTo]) uses.read[phase.slots[kTo]] = true;
       if (phase.is_product()) program.values[phase.slots[kTo]].is_product = true;
     }
   }
+  value(pass.input).by_position = true;
   for (Id id : pass.outputs) value(id).by_position = true;
   for (Id id : program.constant_values) value(id).by_position = value(id).unpadded = true;
   return uses;
@@ -63,7 +70,8 @@ void list_temporaries(const Program& program, Pass& pass, const Uses& uses) {
   for (Id id = 1; id < program.values.size(); ++id) {
     const bool is_state = std::ranges::any_of(
         pass.states, [&](Carried state) { return state.now == id || state.next == id; });
-    if (uses.read[id] && uses.written[id] && !is_state && id != pass.input) {
+    const bool is_linked = id == pass.input && !program.interpreted;
+    if (uses.read[id] && uses.written[id] && !is_state && !is_linked) {
       pass.temporaries.push_back(id);
     }
   }
@@ -84,6 +92,7 @@ void measure(Program& program, Pass& pass) {
       const Value &from = program.values[phase.slots[kFrom]],
                   &to = program.values[phase.slots[kTo]];
       phase.cost = phase.is_norm() ? kNormCost * to.blocks : kPointwiseCost;
+      phase.cost += kInstructionCost * Index(phase.code.size());
       if (!phase.is_product()) continue;
       if (to.unpadded) phase.units = to.width();  // its blocks are as good as one
       phase.cost = to.width() / phase.units * from.width();
@@ -103,7 +112,7 @@ bool can_join(const Program& program, std::span<const Phase> earlier, const Segm
               const Phase& phase) {
   // Cut along its units, a product can be shared out even if there is only one row.
   if (segment.whole_rows) return !phase.is_product();
-  if (phase.is_norm()) return std::ranges::none_of(earlier, &Phase::is_product);
+  if (phase.takes_whole_rows()) return std::ranges::none_of(earlier, &Phase::is_product);
   return phase.units == segment.units && std::ranges::none_of(earlier, [&](const Phase& other) {
            return writes_input_of(program, phase, other) || writes_input_of(program, other, phase);
          });
@@ -121,7 +130,7 @@ void cut_into_segments(const Program& program, Pass& pass) {
     }
     Segment& segment = pass.segments.back();
     segment.end = i + 1;
-    segment.whole_rows |= phase.is_norm();
+    segment.whole_rows |= phase.takes_whole_rows();
     segment.cost += phase.cost;
   }
 

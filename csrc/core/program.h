@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cells/cells.h"
+#include "cells/operations.h"
 #include "core/mask.h"
 
 namespace fastrnn {
@@ -46,6 +47,8 @@ struct Value {
 
 enum class Op {
   kStage,        // a pointwise stage on its slots
+  kInterpreted,  // a pointwise stage that is a list of instructions
+  kRowSum,       // to = the sum of each row of from
   kProduct,      // to = from·Wᵀ + bias
   kBackProduct,  // to = from·W
   kNorm,         // to = gain · standardised from + bias; other = those numbers, then 1 / deviation
@@ -53,6 +56,21 @@ enum class Op {
   kCarry,        // the state is complete, and goes on to the next step unless a reset drops it
   kOuterSum,     // W's gradient = the sum over positions of from ⊗ other
   kColumnSum     // a vector's gradient = the sum over positions of from, times other if given
+};
+
+inline constexpr int kMaxRegisters = 128;
+
+// A unit loads and stores `column` places further than its own. It spreads that very column.
+struct Instruction {
+  Operation operation;
+  std::uint8_t to = 0, a = 0, b = 0, c = 0;  // registers; a store reads a
+  Id value = 0;                              // one that the call lacks holds zeros
+  int column = 0;
+  double number = 0;
+  // What is drawn: that layer's mask, from `column` on, for the position or for its whole row.
+  MaskRule mask = {};
+  int layer = 0;
+  bool each_step = false;
 };
 
 struct Phase {
@@ -67,12 +85,17 @@ struct Phase {
   int weight = kNone, bias = kNone;  // in Program::params; a norm's weight is its gain
   Index first_row = 0;               // of those two
 
+  std::vector<Instruction> code = {};
+  int registers = 0;
+
   Index units = 0;  // the columns that it can be cut along: those of one block of its result
   Index cost = 0;   // multiply-adds for each of those in each row
 
   bool writes(int slot) const { return written >> slot & 1; }
   bool is_product() const { return op == Op::kProduct || op == Op::kBackProduct; }
   bool is_norm() const { return op == Op::kNorm || op == Op::kNormGrad; }
+  // Whether a unit may depend on other columns than its own of what the phases before it wrote.
+  bool takes_whole_rows() const { return is_norm() || op == Op::kRowSum || op == Op::kInterpreted; }
   bool is_sum() const { return op == Op::kOuterSum || op == Op::kColumnSum; }
 };
 
@@ -98,7 +121,7 @@ struct Pass {
 
   std::vector<Carried> states;
   Id input = 0;             // x, or its gradient
-  std::vector<Id> outputs;  // each state at every step, or their gradients; all are optional
+  std::vector<Id> outputs;  // y and any others at every step, or their gradients; all are optional
 
   // These follow from the phases.
   std::vector<Id> temporaries;
@@ -137,6 +160,7 @@ struct Program {
   std::optional<SimpleStep> simple;
   Activations activations;
   bool general = false;       // the stages need their variant that chooses at run time
+  bool interpreted = false;   // it was written out as text: see api/listing.h
   bool reads_tokens = false;  // the input is a token, and the products that read it are look-ups
 
   // These follow from the phases.
@@ -147,6 +171,7 @@ struct Program {
   int table = kNone;         // the parameter that tokens pick from
 
   Index input_width() const { return values[forward.input].units; }
+  Index output_width(std::size_t i) const { return values[forward.outputs[i]].units; }
   // Where a summand starts in a row of them all. For 0, that is the row's width.
   Index summand_column(Id id = 0) const {
     Index column = 0;

@@ -59,10 +59,9 @@ struct Problem {
   std::span<const Dense> dparams;       // the same, going backward
   std::span<const Sequence> constants;  // [L*D,constants] of [B,width], with no stride for steps
 
-  Sequence x;  // [B,T,I], or [B,T] of int64 tokens
-  std::span<const Sequence>
-      outputs;  // for each state, the top layer's at every step: [B,T,D*width]
-  Dense last;   // the top layer's final h: [B,D*width]
+  Sequence x;                         // [B,T,I], or [B,T] of int64 tokens
+  std::span<const Sequence> outputs;  // the top layer's y and any others: [B,T,D*width]
+  Dense last;                         // the top layer's final h: [B,D*width]
   // For each state, [L*D,B,width]: where the pass starts from, and where it leaves the result.
   std::span<const Dense> start, end;
 

@@ -6,6 +6,7 @@ a class with DLPack's `__dlpack_c_exchange_api__`, and runs on a loaded libgomp'
 
 from ._arrays import Array
 from ._call import NativeLayer
+from ._scan.graph import Node
 
 MAX_THREADS: int
 
@@ -31,6 +32,12 @@ def describe_plan(
 ) -> dict[str, object]: ...
 def evaluate(name: str, x: Array, /) -> Array: ...
 def fma_peak(dtype: str, /) -> float: ...
+
+# See _scan/layers.py.
+def symbolic_step(
+    native: NativeLayer, layer: int, training: bool, symbols: object, x: Node, states: list[Node], /
+) -> list[Node]: ...
+def dropout_rule(native: NativeLayer, /) -> tuple[int, int, float]: ...
 
 # For fastrnn.train: see its _operations.py.
 def copy(x: Array, /) -> Array: ...

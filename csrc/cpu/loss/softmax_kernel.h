@@ -106,7 +106,7 @@ void softmax_by_row(const Softmax<T> job) {
         return e;
       });
     }
-    const Vec<T> sums = sum_each(partial), inverses = 1 / sums, logs = log_of_at_least_one(sums);
+    const Vec<T> sums = sum_each(partial), inverses = 1 / sums, logs = log_of_positive(sums);
 
     for (Index i = 0; i < count; ++i) {
       job.losses[first + i] += logs[i];
@@ -192,7 +192,7 @@ void softmax_by_class(const Softmax<T> job, T* kept) {
       store(place, e);
       return e;
     });
-    store(job.losses + first, losses + log_of_at_least_one(sums), count);
+    store(job.losses + first, losses + log_of_positive(sums), count);
     if (!job.grads) continue;
 
     const RowsInLanes<T> grads(job.grads, first, count, job.grad_stride);

@@ -190,7 +190,7 @@ void run_layers(const CallContext<T>& call, const Timeline& timeline, const Tape
   }
   for (std::size_t i = 0; i < problem.outputs.size(); ++i) {
     zero_padding(executor, schedule, timeline, problem.outputs[i],
-                 stack.directions() * stack.first.states[i].width);
+                 stack.directions() * stack.first.output_width(i));
   }
 }
 

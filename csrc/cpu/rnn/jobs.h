@@ -40,6 +40,7 @@ struct StageContext {
   const RandomMask* masks;
   Activations activations;
   int direction;
+  std::uint64_t seed = 0;
 };
 
 template <class T>
@@ -48,6 +49,8 @@ struct StageJob {
   const Id* slots;
   int mask;
   Index units;
+  const Instruction *code = nullptr, *code_end = nullptr;  // if it is interpreted
+  int registers = 0;
 };
 
 template <class T>

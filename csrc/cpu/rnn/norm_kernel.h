@@ -1,4 +1,4 @@
-// Layer norm over rows, and sums over columns.
+// Layer norm, and sums over rows and over columns.
 #pragma once
 
 #include "cpu/runtime/kernels.h"
@@ -7,10 +7,10 @@
 namespace fastrnn::cpu {
 namespace {
 
-// Lane i is the mean over row i of term(i, offset, n). Taking a vector's worth of rows at a time
+// Lane i is the sum over row i of term(i, offset, n). Taking a vector's worth of rows at a time
 // shares the slow sum across lanes, and the square root that follows, between them.
 template <class T, class Term>
-FASTRNN_INLINE Vec<T> row_means(Index rows, Index width, Term term) {
+FASTRNN_INLINE Vec<T> sum_rows(Index rows, Index width, Term term) {
   Vec<T> sums[kLanes<T>] = {};
   for (Index i = 0; i < rows; ++i) {
     Vec<T> sum{}, other{};  // two chains of additions, in turn
@@ -21,7 +21,24 @@ FASTRNN_INLINE Vec<T> row_means(Index rows, Index width, Term term) {
     });
     sums[i] = sum + other;
   }
-  return sum_each(sums) / T(width);
+  return sum_each(sums);
+}
+
+template <class T, class Term>
+FASTRNN_INLINE Vec<T> row_means(Index rows, Index width, Term term) {
+  return sum_rows<T>(rows, width, term) / T(width);
+}
+
+template <class T>
+void row_sums(Index rows, Index width, Rows<T> from, Rows<T> to) {
+  for (Index first = 0; first < rows; first += kLanes<T>) {
+    const Index count = smaller(kLanes<T>, rows - first);
+    const Vec<T> sums =
+        sum_rows<T>(count, width, [&](Index i, Index j, Index n) FASTRNN_INLINE_LAMBDA {
+          return load(from[first + i] + j, n);
+        });
+    for (Index i = 0; i < count; ++i) *to[first + i] = sums[i];
+  }
 }
 
 template <class T>

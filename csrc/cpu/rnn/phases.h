@@ -48,14 +48,16 @@ class Phases {
         const Linear<T>* linear = phase.is_product() ? next_linear++ : nullptr;
         if (phase.only_with && !views_[phase.only_with].data) continue;
         if (phase.op == Op::kCarry && !has_resets) continue;
-        *end++ = {
-            {&context, phase.slots.data(), phase.mask, linear ? linear->units() : phase.units},
-            &phase,
-            phase.op == Op::kStage ? kernels.stages[phase.stage][program_.general] : nullptr,
-            linear,
-            &views_[phase.slots[kFrom]],
-            &views_[phase.slots[kTo]],
-            phase.slots[kAddend] != 0};
+        *end++ = {{&context, phase.slots.data(), phase.mask, linear ? linear->units() : phase.units,
+                   phase.code.data(), phase.code.data() + phase.code.size(), phase.registers},
+                  &phase,
+                  phase.op == Op::kStage         ? kernels.stages[phase.stage][program_.general]
+                  : phase.op == Op::kInterpreted ? kernels.interpret
+                                                 : nullptr,
+                  linear,
+                  &views_[phase.slots[kFrom]],
+                  &views_[phase.slots[kTo]],
+                  phase.slots[kAddend] != 0};
       }
       return List(first, end - first);
     };
@@ -78,7 +80,7 @@ class Phases {
   FASTRNN_INLINE void run(const BoundPhase<T>& bound, const Cursor& at, const Area& area,
                           const CacheHints<T>& hints = {}) const {
     if (bound.stage) return bound.stage(bound, at, area);
-    if (!bound.linear) return normalise(*bound.phase, at, area);
+    if (!bound.linear) return reduce(*bound.phase, at, area);
     bound.linear->apply(kernels_, bound.from->at(at), bound.to->at(at), bound.adds, area, hints);
   }
 
@@ -89,9 +91,9 @@ class Phases {
     if (bound.linear && program_.looks_up(phase)) {
       return bound.linear->look_up(executor, tokens, rows(phase, kTo, at), count);
     }
-    if (phase.is_norm()) {
+    if (!bound.linear && !bound.stage) {
       return executor.spread(count, phase.cost * phase.units,
-                             [&](Index first, Index rows) { normalise(phase, at, {first, rows}); });
+                             [&](Index first, Index rows) { reduce(phase, at, {first, rows}); });
     }
     executor.tile(count, bound.units, phase.cost * phase.units / bound.units,
                   [&](Area area) { run(bound, at, area); });
@@ -108,7 +110,13 @@ class Phases {
   }
 
  private:
-  void normalise(const Phase& phase, const Cursor& at, Area area) const {
+  // A row sum or a norm.
+  void reduce(const Phase& phase, const Cursor& at, Area area) const {
+    if (phase.op == Op::kRowSum) {
+      return kernels_.row_sums(area.rows, program_.values[phase.slots[kFrom]].units,
+                               rows(phase, kFrom, at).from(area.row),
+                               rows(phase, kTo, at).from(area.row));
+    }
     (phase.op == Op::kNorm ? kernels_.norm : kernels_.norm_grad)(
         {area.rows, program_.params[phase.weight].rows, rows(phase, kFrom, at).from(area.row),
          rows(phase, kTo, at).from(area.row), rows(phase, kOther, at).from(area.row),

@@ -23,8 +23,9 @@ class SweepRunner {
         sums_(sums),
         descending_(sweep.reversed != call.problem.backward),
         context_{place_values<T>(sweep, {call.kernels}, call.schedule, weights, arena),
-                 draw_masks(arena), sweep.program->activations, sweep.direction},
+                 draw_masks(arena), sweep.program->activations, sweep.direction, call.problem.seed},
         phases_(sweep, call.kernels, context_, weights, call.schedule.has_resets(), arena) {
+    if (sweep.program->taped.empty()) return;
     const View<T>& first = context_.views[sweep.program->taped[0]];
     if (first.counter == Cursor::kInSchedule) records_ = {first.data, first.stride};
   }
@@ -215,7 +216,7 @@ class SweepRunner {
   // Only very large weights, which every step reads whole, need checkpoints within a chunk.
   void run_steps(const Group& group, Chunk chunk, const Executor<T>& executor) const {
     if (group.rows == 1 && run_as_sequence(group, chunk, executor)) return;
-    const Index units = sweep_.program->units, weights = sweep_.pass->step_weights;
+    const Index units = sweep_.program->units, weights = larger(sweep_.pass->step_weights, units);
     const Index most =
         larger(1, kGrainsPerCheckpoint * smaller(call_.plan.grain, INT32_MAX) / weights);
     for (Index done = 0; done < chunk.slots; done += most) {

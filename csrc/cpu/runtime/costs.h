@@ -26,19 +26,25 @@ inline double product_cost(double rows, double bytes, const Machine& machine) {
 
 // The sizes of a stack's layers.
 struct Widths {
-  double values;  // the columns of the products outside the steps
-  double depth;   // the mean depth of those inside
+  double values = 0;  // the columns of the products outside the steps
+  double depth;       // the mean depth of those inside
   double first_input, upper_input;
   double weight_size;  // once packed
 
   Widths(const Stack& stack, const Machine& machine)
-      : first_input(stack.first.reads_tokens ? 1 : stack.first.input_width()),
-        upper_input(stack.output_width()),
+      : upper_input(stack.output_width()),
         weight_size(double(size_of(stack.compute_type())) / machine.per_element) {
     const Program& first = stack.first;
-    const Value& widest = first.values[first.root(first.forward.before.back().slots[kTo])];
-    values = widest.blocks * round_up(widest.units, 16);
-    depth = double(first.forward.step_weights) / widest.width();
+    double columns = 0, weights = 0;
+    for (const Phase& phase : first.forward.before) {
+      if (!phase.is_product()) continue;
+      const Value& to = first.values[phase.slots[kTo]];
+      values += to.blocks * round_up(to.units, 16), columns += to.width();
+      weights += double(to.width()) * first.values[phase.slots[kFrom]].width();
+    }
+    if (columns < first.units) values = round_up(first.units, 16), columns = first.units;
+    first_input = first.reads_tokens ? 1 : weights / columns;
+    depth = first.forward.step_weights / columns;
   }
 
   double hoisted_cost(double inputs) const { return values * inputs * weight_size / 4; }

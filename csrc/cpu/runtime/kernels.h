@@ -62,6 +62,8 @@ struct Kernels {
   StageKernel<T> stages[Stages::kSize][2];  // with the standard functions, and the general ones
   typename Matrix<T>::Layout packed_layout = Matrix<T>::kStrips;  // what multiply likes best
   void (*sequences[Cells::kSize])(const SequenceJob<T>&, const Cursor&) = {};
+  StageKernel<T> interpret = nullptr;
+  void (*row_sums)(Index rows, Index width, Rows<T> from, Rows<T> to) = nullptr;
   void (*lane_copy)(const LaneCopy<T>&) = nullptr;
   void (*lane_sums)(const LaneSums<T>&) = nullptr;
   // For up to kFewRows rows, and a row- or column-major b that holds halves of that type.

@@ -41,8 +41,8 @@ bool fits_lanes(const Program& program) {
   const auto fits = [](const Param& param) {
     return param.size() <= kMaxLaneWeights && !param.is_read_by_stages;
   };
-  return !program.reads_tokens && program.masks.empty() && program.constants.empty() &&
-         std::ranges::all_of(program.params, fits) &&
+  return !program.interpreted && !program.reads_tokens && program.masks.empty() &&
+         program.constants.empty() && std::ranges::all_of(program.params, fits) &&
          std::ranges::none_of(program.forward.step, &Phase::is_norm);
 }
 

@@ -73,9 +73,9 @@ FASTRNN_INLINE V exp_of_nonpositive(V x) {
   return power * small_expm1(r) + power;
 }
 
-// For finite x >= 1, or NaN.
+// For finite, positive and normal x, or NaN.
 template <class V>
-FASTRNN_INLINE V log_of_at_least_one(V x) {
+FASTRNN_INLINE V log_of_positive(V x) {
   using T = Element<V>;
   using C = ExpConstants<T>;
   // x = 2^n·m with m within a factor of √2 of 1, and log m = 2·atanh(s).
@@ -97,6 +97,12 @@ FASTRNN_INLINE V clamp(V x, Element<V> limit) {
 }
 
 template <class V>
+FASTRNN_INLINE V clamped_expm1(V x) {
+  const auto [power, r] = reduce(clamp(x, 40));
+  return power * small_expm1(r) + (power - 1);
+}
+
+template <class V>
 struct VectorMath {
   // As it divides anyway, it takes e^r as (b + r) / b, and b = r / (e^r - 1) has a short series.
   static FASTRNN_INLINE V sigmoid(V x) {
@@ -107,11 +113,40 @@ struct VectorMath {
   }
 
   static FASTRNN_INLINE V tanh(V x) {
-    const auto [power, r] = reduce(clamp(x + x, 40));  // tanh(20) rounds to 1
-    const V expm1 = power * small_expm1(r) + (power - 1);
-    return expm1 / (expm1 + 2);
+    const V grown = clamped_expm1(x + x);  // tanh(20) rounds to 1
+    return grown / (grown + 2);
   }
 
+  // The square of e^(x/2) overflows and underflows where e^x does.
+  static FASTRNN_INLINE V exp(V x) {
+    using T = Element<V>;
+    const auto [power, r] = reduce(clamp(x * T(0.5), ExpConstants<T>::kLimit));
+    const V root = power * small_expm1(r) + power;
+    return root * root;
+  }
+
+  static FASTRNN_INLINE V expm1(V x) { return x > 40 ? exp(x) : clamped_expm1(x); }
+
+  static FASTRNN_INLINE V log(V x) {
+    constexpr auto kInfinity = Element<V>(__builtin_inf());
+    const V special = x == 0 ? splat(-kInfinity) : x < 0 ? splat(Element<V>(__builtin_nan(""))) : x;
+    return x > 0 && x < kInfinity ? log_of_positive(x) : special;
+  }
+
+  // The quotient makes up for what the sum has rounded away.
+  static FASTRNN_INLINE V log1p(V x) {
+    const V sum = x + 1, kept = sum - 1;
+    return kept == 0 ? x : kept == x ? log(sum) : log(sum) * (x / kept);
+  }
+
+  static FASTRNN_INLINE V erf(V x) {
+    for (int i = 0; i < kLanes<Element<V>>; ++i) {
+      x[i] = sizeof(x[i]) == 4 ? __builtin_erff(float(x[i])) : Element<V>(__builtin_erf(x[i]));
+    }
+    return x;
+  }
+
+  static FASTRNN_INLINE V sqrt(V x) { return square_root(x); }
   static FASTRNN_INLINE V relu(V x) { return at_least(V{}, x); }
   static FASTRNN_INLINE V abs(V x) { return at_least(-x, x); }
   static FASTRNN_INLINE V at_most_one(V x) { return at_most(splat(Element<V>(1)), x); }
@@ -124,7 +159,7 @@ void evaluate(Function function, const T* from, T* to, Index count) {
     const Vec<T> x = load(from + i, count - i);
     store(to + i,
           function == Function::kExp       ? exp_of_nonpositive(x)
-          : function == Function::kLog     ? log_of_at_least_one(x)
+          : function == Function::kLog     ? log_of_positive(x)
           : function == Function::kSigmoid ? VectorMath<Vec<T>>::sigmoid(x)
                                            : VectorMath<Vec<T>>::tanh(x),
           count - i);

@@ -1,6 +1,7 @@
 // Compiled once per instruction set. FASTRNN_TABLE names the one symbol that each object exports.
 #include "cpu/gemm/halves_kernel.h"
 #include "cpu/loss/softmax_kernel.h"
+#include "cpu/rnn/interpreter_kernel.h"
 #include "cpu/rnn/lanes_kernel.h"
 #include "cpu/rnn/norm_kernel.h"
 #include "cpu/rnn/sequence_kernel.h"
@@ -28,6 +29,7 @@ constexpr Kernels<T> make_kernels() {
       }
     });
   }
+  kernels.interpret = interpret<T>, kernels.row_sums = row_sums<T>;
   kernels.evaluate = evaluate<T>;
   kernels.train = kTrainKernels<T>;
   return kernels;

@@ -91,7 +91,7 @@ struct CopyState {
   }
 };
 
-// All the states in one launch. Those that a cell lacks have no width.
+// Several states in one launch. Those that a cell lacks have no width.
 template <class T>
 struct CopyStates {
   CopyState<T> each[kMaxCellStates];

@@ -1,5 +1,7 @@
 // A pass over a stack: its timeline, its tape and its states, and then each layer on the planned
 // route.
+#include <utility>
+
 #include "cuda/backend.h"
 #include "cuda/rnn/placement.h"
 #include "cuda/rnn/routes.h"
@@ -106,18 +108,20 @@ void copy_states(const CallContext& context, std::span<T* const> states, bool lo
       loads != problem.backward;  // this is the end at which the forward pass starts
   CopyStates<T> copies{};
   for (std::size_t i = 0; i < states.size(); ++i) {
-    copies.each[i] = CopyState<T>{context.timeline.device,
-                                  states[i],
-                                  (loads ? problem.start : problem.end)[i],
-                                  i == 0 && !at_initial ? problem.last : Dense{},
-                                  loads,
-                                  at_initial,
-                                  int(stack.first.states[i].width),
-                                  stack.directions(),
-                                  stack.sweeps() - stack.directions(),
-                                  stack.reverse};
+    copies.each[i % kMaxCellStates] = CopyState<T>{context.timeline.device,
+                                                   states[i],
+                                                   (loads ? problem.start : problem.end)[i],
+                                                   i == 0 && !at_initial ? problem.last : Dense{},
+                                                   loads,
+                                                   at_initial,
+                                                   int(stack.first.states[i].width),
+                                                   stack.directions(),
+                                                   stack.sweeps() - stack.directions(),
+                                                   stack.reverse};
+    if ((i + 1) % kMaxCellStates && i + 1 < states.size()) continue;
+    for_each(context.call, stack.sweeps() * problem.batch, stack.first.units,
+             std::exchange(copies, CopyStates<T>{}));
   }
-  for_each(context.call, stack.sweeps() * problem.batch, stack.first.units, copies);
 }
 
 // Zeroes the results that no position will write.
@@ -133,7 +137,7 @@ void zero_the_rest(const CallContext& context) {
   if (problem.summands) zero(problem.summands, problem.summands.step_stride);
   if (problem.backward) zero(problem.x, stack.first.input_width());
   for (std::size_t i = 0; !problem.backward && i < problem.outputs.size(); ++i) {
-    zero(problem.outputs[i], stack.directions() * stack.first.states[i].width);
+    zero(problem.outputs[i], stack.directions() * stack.first.output_width(i));
   }
   for (std::size_t i = 0; count == 0 && i < problem.dparams.size(); ++i) {
     copy_dense<T>(context.call, problem.dparams[i], Dense{}, stack.param(i).size());

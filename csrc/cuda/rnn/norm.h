@@ -26,7 +26,7 @@ FASTRNN_DEVICE int width_of(const Row& row) {
 
 // Every thread gets the same bits.
 template <class T, class Row, class Term>
-FASTRNN_DEVICE T row_mean(const Row& row, const Term& term) {
+FASTRNN_DEVICE T row_sum(const Row& row, const Term& term) {
   T own = 0, total = 0;
   for_own_columns(row, [&](int i) { own += term(i); });
   own = sum_lanes(own);
@@ -34,8 +34,13 @@ FASTRNN_DEVICE T row_mean(const Row& row, const Term& term) {
   if (thread_index() % kWarp == 0) partial[thread_index() / kWarp] = own;
   sync_block();  // every warp's sum is there
   for (int warp = 0; warp < block_threads() / kWarp; ++warp) total += partial[warp];
-  sync_block();  // and has been read, so the next mean may overwrite it
-  return total / T(width_of(row));
+  sync_block();  // and has been read, so the next sum may overwrite it
+  return total;
+}
+
+template <class T, class Row, class Term>
+FASTRNN_DEVICE T row_mean(const Row& row, const Term& term) {
+  return row_sum<T>(row, term) / T(width_of(row));
 }
 
 template <class T, class Row>

@@ -15,6 +15,7 @@ struct DevicePhase {
   int stage, units;
   MaskRule mask;
   const T *gain, *bias;
+  int first_instruction, end_instruction;
   Id slots[kSlots];
 };
 
@@ -59,8 +60,9 @@ struct MemoryUnit : GeneralFunctions<T, T>, PhaseRow<T> {
 // What a phase is run on.
 enum class Scope { kEachRow, kEachPosition, kStep };
 
+// Some phases for one launch.
 template <class T>
-struct RunPhases {
+struct PhaseList {
   static constexpr int kMaxThreads = 256, kMaxItems = 32;
 
   struct Item {
@@ -81,42 +83,53 @@ struct RunPhases {
   int item_count;
   Item items[kMaxItems];
 
-  FASTRNN_DEVICE void operator()() const {
-    const int line = block_index() / pieces, direction = line / rows, index = line % rows;
-    const int first_unit = block_index() % pieces * block_threads() + thread_index();
+  FASTRNN_DEVICE int direction() const { return block_index() / pieces / rows; }
+
+  // Calls visit(phase, row, the position's flags) for each item that has this block's row.
+  template <class Visit>
+  FASTRNN_DEVICE void for_each_item(const Visit& visit) const {
+    const int index = block_index() / pieces % rows, way = direction();
     for (int i = 0; i < item_count; ++i) {
-      const DevicePhase<T>& phase = phases[direction * phase_count + items[i].phase];
-      const int step = timeline.step_at(items[i].turn, descending[direction]);
+      const DevicePhase<T>& phase = phases[way * phase_count + items[i].phase];
+      const int step = timeline.step_at(items[i].turn, descending[way]);
       const int at = scope == Scope::kStep ? timeline.position(index, step) : index;
       if (at < 0) continue;
       const int flag = scope == Scope::kEachRow ? int(kLive) : timeline.flags[at];
-      const PhaseRow<T> row{views + direction * value_count, phase.slots, index, at,
-                            bool(flag & kLive)};
-      if (phase.op == Op::kNorm) {
-        normalise(row, phase.gain, phase.bias);
-      } else if (phase.op == Op::kNormGrad) {
-        normalise_grad(row, phase.gain);
-      } else {
-        for (int unit = first_unit; unit < phase.units; unit += pieces * block_threads()) {
-          if (phase.op == Op::kStage) {
-            run_stage(phase, row, direction, unit);
-          } else {  // a state stays where it is, so a padded step leaves it alone
-            row.set(kFrom, unit,
-                    flag & boundary_after(descending[direction]) ? 0 : row.get(kTo, unit));
-          }
-        }
-      }
+      visit(phase,
+            PhaseRow<T>{views + way * value_count, phase.slots, index, at, bool(flag & kLive)},
+            flag);
     }
   }
 
-  FASTRNN_DEVICE void run_stage(const DevicePhase<T>& phase, const PhaseRow<T>& row, int direction,
+  // A state stays where it is, so a padded step leaves it alone.
+  FASTRNN_DEVICE void carry(const PhaseRow<T>& row, int flag, int unit) const {
+    row.set(kFrom, unit, flag & boundary_after(descending[direction()]) ? 0 : row.get(kTo, unit));
+  }
+};
+
+template <class T>
+struct RunPhases : PhaseList<T> {
+  FASTRNN_DEVICE void operator()() const {
+    const int first_unit = block_index() % this->pieces * block_threads() + thread_index();
+    this->for_each_item([&](const DevicePhase<T>& phase, const PhaseRow<T>& row, int flag) {
+      if (phase.op == Op::kNorm) return normalise(row, phase.gain, phase.bias);
+      if (phase.op == Op::kNormGrad) return normalise_grad(row, phase.gain);
+      for (int unit = first_unit; unit < phase.units; unit += this->pieces * block_threads()) {
+        phase.op == Op::kStage ? run_stage(phase, row, unit) : this->carry(row, flag, unit);
+      }
+    });
+  }
+
+  FASTRNN_DEVICE void run_stage(const DevicePhase<T>& phase, const PhaseRow<T>& row,
                                 int column) const {
-    MemoryUnit<T> unit{{activations}, row, column, 1};
+    MemoryUnit<T> unit{{this->activations}, row, column, 1};
     if (phase.mask.active()) {
-      const Position place = scope == Scope::kEachRow ? Position{timeline.row_of(row.rank), 0}
-                                                      : timeline.places[row.position];
-      const std::uint64_t key = RandomMask(phase.mask, *seed, layer).key(place.row, place.step);
-      unit.factor = factor_of<T>(phase.mask, key, direction * phase.units + column);
+      const Timeline& times = this->timeline;
+      const Position place = this->scope == Scope::kEachRow ? Position{times.row_of(row.rank), 0}
+                                                            : times.places[row.position];
+      const std::uint64_t key =
+          RandomMask(phase.mask, *this->seed, this->layer).key(place.row, place.step);
+      unit.factor = factor_of<T>(phase.mask, key, this->direction() * phase.units + column);
     }
     Stages::visit(phase.stage, [&](auto stage) { decltype(stage)::run(unit); });
   }

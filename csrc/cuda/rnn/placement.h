@@ -59,7 +59,7 @@ class Placer {
     }
     for (const auto* phases : {&sweep.pass->before, &sweep.pass->step}) {
       for (const Phase& phase : *phases) {
-        if (phase.is_product())
+        if (phase.is_product() && !program.interpreted)
           views[program.root(phase.slots[kTo])].bias = placed.param(phase.bias);
       }
     }

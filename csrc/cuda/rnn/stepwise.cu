@@ -1,6 +1,6 @@
 // The route that takes any program: cuBLAS for each product, and one launch for all that lies
 // between two of them. A SimpleStep has kernels of its own, and uses this for all but the steps.
-#include "cuda/rnn/phases.h"
+#include "cuda/rnn/interpreter.h"
 #include "cuda/rnn/routes.h"
 #include "cuda/rnn/tokens.h"
 #include "cuda/runtime/sums.h"
@@ -10,7 +10,7 @@ namespace {
 
 template <class T>
 class PhaseRunner {
-  using Kernel = RunPhases<T>;
+  using Kernel = PhaseList<T>;
 
  public:
   PhaseRunner(const CallContext& context, const Blas& blas, std::span<const PlacedSweep> sweeps)
@@ -41,6 +41,8 @@ class PhaseRunner {
     for (const PlacedSweep& sweep : sweeps_) {
       phase.is_sum() ? sum(sweep, phase) : multiply(sweep, phase, turn);
     }
+    // For its bias, since the next to read it may be cuBLAS again.
+    if (phase.is_product() && program_.interpreted) queue(phase, number, turn);
   }
 
   void multiply(const PlacedSweep& sweep, const Phase& phase, int turn) const {
@@ -108,7 +110,7 @@ class PhaseRunner {
     if (kernel_.item_count == Kernel::kMaxItems) flush();
     kernel_.items[kernel_.item_count++] = {number, turn};
     units_ = larger(units_, phase.units);
-    has_norm_ |= phase.is_norm();
+    whole_rows_ |= phase.is_norm() || program_.interpreted;
     for (const PlacedSweep& sweep : sweeps_) {
       rows_ =
           larger(rows_, scope_ == Scope::kEachRow ? timeline_.batch
@@ -123,25 +125,30 @@ class PhaseRunner {
     const int threads = int(smaller(round_up(units_, kWarp), Kernel::kMaxThreads));
     kernel_.scope = scope_;
     kernel_.rows = int(rows_);
-    kernel_.pieces = has_norm_ ? 1 : int(ceil_div(units_, threads));
-    launch(context_.call,
-           Launch{Index(sweeps_.size()) * rows_ * kernel_.pieces, threads,
-                  Kernel::kMaxThreads / kWarp * sizeof(T)},
-           kernel_);
+    kernel_.pieces = whole_rows_ ? 1 : int(ceil_div(units_, threads));
+    const Launch shape{Index(sweeps_.size()) * rows_ * kernel_.pieces, threads,
+                       Kernel::kMaxThreads / kWarp * sizeof(T)};
+    program_.interpreted ? launch(context_.call, shape, Interpret<T>{kernel_, code_})
+                         : launch(context_.call, shape, RunPhases<T>{kernel_});
     kernel_.item_count = 0;
     units_ = rows_ = 0;
-    has_norm_ = false;
+    whole_rows_ = false;
   }
 
   void upload() {
     std::vector<View> views;
     std::vector<DevicePhase<T>> phases;
+    std::vector<Instruction> code;
     for (const PlacedSweep& sweep : sweeps_) {
       views.insert(views.end(), sweep.views.begin(), sweep.views.end());
       for (const auto* list : {&pass_.start, &pass_.before, &pass_.step, &pass_.after}) {
-        for (const Phase& phase : *list) phases.push_back(on_device(sweep, phase));
+        for (const Phase& phase : *list) {
+          phases.push_back(on_device(sweep, phase, int(code.size())));
+          code.insert(code.end(), phase.code.begin(), phase.code.end());
+        }
       }
     }
+    if (!code.empty()) code_ = context_.call.upload(code.data(), code.size());
     kernel_ = {timeline_,
                context_.call.upload(views.data(), views.size()),
                context_.call.upload(phases.data(), phases.size()),
@@ -153,13 +160,16 @@ class PhaseRunner {
                sweeps_[0].sweep->layer};
   }
 
-  DevicePhase<T> on_device(const PlacedSweep& sweep, const Phase& phase) const {
+  DevicePhase<T> on_device(const PlacedSweep& sweep, const Phase& phase,
+                           int first_instruction) const {
     DevicePhase<T> copy{phase.op,
                         phase.stage,
                         int(phase.units),
                         phase.mask == kNone ? MaskRule{} : program_.masks[phase.mask],
                         static_cast<const T*>(sweep.param(phase.weight).data),
                         static_cast<const T*>(sweep.param(phase.bias).data),
+                        first_instruction,
+                        first_instruction + int(phase.code.size()),
                         {}};
     std::ranges::copy(phase.slots, copy.slots);
     if (phase.op == Op::kCarry) copy.slots[kFrom] = pass_.states[phase.state].now;
@@ -175,9 +185,10 @@ class PhaseRunner {
 
   // The launch that is being put together.
   Kernel kernel_{};
+  const Instruction* code_ = nullptr;
   Scope scope_ = Scope::kEachRow;
   Index units_ = 0, rows_ = 0;
-  bool has_norm_ = false;
+  bool whole_rows_ = false;
 };
 
 }  // namespace

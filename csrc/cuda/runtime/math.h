@@ -26,6 +26,12 @@ template <class T>
 struct ScalarMath {
   static FASTRNN_DEVICE T sigmoid(T x) { return reciprocal(1 + exponential(-x)); }
   static FASTRNN_DEVICE T tanh(T x) { return ::tanh(x); }
+  static FASTRNN_DEVICE T exp(T x) { return ::exp(x); }
+  static FASTRNN_DEVICE T expm1(T x) { return ::expm1(x); }
+  static FASTRNN_DEVICE T log(T x) { return ::log(x); }
+  static FASTRNN_DEVICE T log1p(T x) { return ::log1p(x); }
+  static FASTRNN_DEVICE T sqrt(T x) { return ::sqrt(x); }
+  static FASTRNN_DEVICE T erf(T x) { return ::erf(x); }
   static FASTRNN_DEVICE T relu(T x) { return x < 0 ? 0 : x; }
   static FASTRNN_DEVICE T abs(T x) { return x < 0 ? -x : x; }
   static FASTRNN_DEVICE T at_most_one(T x) { return x > 1 ? 1 : x; }

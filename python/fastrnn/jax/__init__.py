@@ -10,7 +10,8 @@ import jax
 if jax.__version_info__ < (0, 11):
     raise ImportError(f"fastrnn.jax needs JAX 0.11 or later, got {jax.__version__}")
 
+from ._scan import scan
 from .layers import GRU, LSTM, RNN, Layer
 from .losses import linear_sequence_loss, sequence_loss
 
-__all__ = ["GRU", "LSTM", "RNN", "Layer", "linear_sequence_loss", "sequence_loss"]
+__all__ = ["GRU", "LSTM", "RNN", "Layer", "linear_sequence_loss", "scan", "sequence_loss"]

@@ -1,14 +1,16 @@
-"""Three primitives that make any kernel a JAX function.
+"""Four primitives that make any kernel a JAX function.
 
 `forward` computes the outputs. Its JVP rule runs it again so that it also saves something, such as
-a tape, and leaves the derivative to `tangent`, which is linear. Transposing that gives `backward`.
+a tape, and leaves the derivative to `tangent`, which is linear. Transposing that gives `backward`,
+whose own derivative is `curvature`.
 
-Each takes the kernel's inputs first. The other two then take what was saved, and last the tangents
-of the `wanted` inputs, or the cotangents of the outputs that have one. A lowering uses only the
-operands that it needs, so XLA frees the others.
+Each takes the kernel's inputs first. `tangent` and `backward` then take what was saved, and last
+the tangents of the `wanted` inputs, or the cotangents of the outputs that have one. A lowering uses
+only the operands that it needs, so XLA frees the others.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -30,7 +32,10 @@ class Kernel(Protocol):
 
     @property
     def plain(self) -> Plain | None:
-        """The outputs in ordinary JAX. If given, it takes over whatever the kernel cannot do."""
+        """The outputs in ordinary JAX. If given, it takes over where the kernel cannot run."""
+
+    def jvp(self, inputs: Inputs, tangents: Inputs) -> tuple[Sequence[Array], Sequence[Array]]:
+        """The outputs and their tangents, by functions that JAX can differentiate again."""
 
     def forward(self, inputs: Inputs, wanted: Names) -> tuple[list[Array], list[Array]]:
         """The outputs, and what `backward` needs for the gradients of the `wanted` inputs."""
@@ -54,6 +59,7 @@ class Use(NamedTuple):
     outputs: int
     wanted: Names = ()
     seen: tuple[bool, ...] = ()  # which outputs have a cotangent
+    moving: tuple[int, ...] = ()  # for `curvature`: the operands of `backward` that have a tangent
 
     def __repr__(self) -> str:
         return repr(self.kernel)
@@ -142,15 +148,48 @@ def _backward(use: Use, *operands: Array) -> list[Array]:
     return [grads[name] for name in use.wanted]
 
 
+def _tangent(use: Use, *operands: Array) -> list[Array]:
+    inputs, _, tangents = use.split(operands)
+    return list(use.kernel.jvp(inputs, dict(zip(use.wanted, tangents, strict=True)))[1])
+
+
+def _curvature(use: Use, *operands: Array) -> list[Array]:
+    """It takes the operands of `backward`, and then the tangents of the `moving` ones."""
+    count = len(operands) - len(use.moving)
+    inputs, _, given = use.split(operands[:count])
+    moved = dict(zip(use.moving, operands[count:], strict=True))
+    tangents = {name: moved[i] for i, name in enumerate(use.names) if i in moved}
+    upstream = [moved.get(i) for i in range(count - len(given), count)]
+    return _second(use, inputs, tangents, use.wanted, upstream, given)[0]
+
+
+def _second(
+    use: Use, inputs: Inputs, tangents: Inputs, wanted: Names, *upstream: Sequence[Array | None]
+) -> tuple[list[Array], list[Array]]:
+    """The gradients of `jvp` from cotangents of the seen outputs and tangents, and the tangents."""
+
+    def seen(*some: Array) -> list[list[Array]]:
+        results = use.kernel.jvp({**inputs, **dict(zip(wanted, some, strict=True))}, tangents)
+        return [list(itertools.compress(arrays, use.seen)) for arrays in results]
+
+    results, pull_back = jax.vjp(seen, *(inputs[name] for name in wanted))
+    cotangents = [
+        [jnp.zeros_like(y) if dy is None else dy for y, dy in zip(*pair, strict=True)]
+        for pair in zip(results, upstream, strict=True)
+    ]
+    return list(pull_back(cotangents)), results[1]
+
+
 def _plain_forward(plain: Plain, use: Use, *operands: Array) -> list[Array]:
     _, saved = _result_types(use.kernel, use.names, _types(operands), use.wanted)
     return [*plain(use.inputs(operands)), *(jnp.zeros(each.shape, each.dtype) for each in saved)]
 
 
-def _plain_tangent(plain: Plain, use: Use, *operands: Array) -> list[Array]:
-    inputs, _, tangents = use.split(operands)
-    function, primals = _as_function_of(plain, inputs, use.wanted)
-    return list(jax.jvp(function, primals, tangents)[1])
+def jvp_of(
+    function: Plain, inputs: Inputs, tangents: Inputs
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    of_some, some = _as_function_of(function, dict(inputs), list(tangents))
+    return jax.jvp(of_some, some, list(tangents.values()))  # type: ignore[no-any-return]
 
 
 def _plain_backward(plain: Plain, use: Use, *operands: Array) -> list[Array]:
@@ -175,7 +214,7 @@ def _as_function_of(
 
 def _abstract(primitive: Primitive, *avals: Any, use: Use) -> list[Any]:
     inputs = use.inputs(avals)
-    if primitive is backward_p:
+    if primitive in (backward_p, curvature_p):
         return [inputs[name].update(weak_type=False) for name in use.wanted]
     outputs, saved = _result_types(use.kernel, use.names, _types(inputs.values()), use.wanted)
     whole = avals[0].sharding.update(spec=jax.P())
@@ -197,13 +236,35 @@ def _forward_jvp(primals: Any, tangents: Any, *, use: Use) -> tuple[list[Any], l
     return [*outputs, *kept], [*derivatives, *still]
 
 
-def _second_jvp(plainly: Any, primals: Any, tangents: Any, *, use: Use) -> Any:
-    plain = use.plain("second derivatives")
+def _composed_jvp(function: Any, primals: Any, tangents: Any, *, use: Use) -> Any:
+    """For a primitive that is a function of the others."""
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    function, some = _as_function_of(
-        lambda operands: plainly(plain, use, *operands.values()), dict(enumerate(primals)), moving
+    of_some, some = _as_function_of(
+        lambda operands: function(use, *operands.values()), dict(enumerate(primals)), moving
     )
-    return jax.jvp(function, some, [tangents[i] for i in moving])
+    return jax.jvp(of_some, some, [tangents[i] for i in moving])
+
+
+def _backward_jvp(primals: Any, tangents: Any, *, use: Use) -> Any:
+    moving = tuple(i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero)
+    moved = (tangents[i] for i in moving)
+    derivatives = curvature_p.bind(*primals, *moved, use=use._replace(moving=moving))
+    return backward_p.bind(*primals, use=use), derivatives
+
+
+def _transpose_curvature(cotangents: Any, *operands: Any, use: Use) -> list[Array | None]:
+    """The Hessian is symmetric, so the cotangents serve as the inputs' tangents."""
+    count = len(operands) - len(use.moving)
+    inputs, _, given = use.split(operands[:count])
+    tangents = {n: t for n, t in zip(use.wanted, cotangents, strict=True) if type(t) is not ad.Zero}
+    indices = [i for i in use.moving if i < len(use.names)]
+    names = tuple(use.names[i] for i in indices)
+    grads, derivatives = _second(use, inputs, tangents, names, [None] * len(given), given)
+    found = dict(zip(indices, grads, strict=True)) | dict(
+        enumerate(derivatives, count - len(given))
+    )
+    pairs = zip(use.moving, operands[count:], strict=True)
+    return [None] * count + [found.get(i) if ad.is_undefined_primal(t) else None for i, t in pairs]
 
 
 def _transpose(cotangents: Any, *operands: Any, use: Use) -> list[Array | None]:
@@ -261,31 +322,31 @@ def _prune(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]
 def _lower(on_kernel: Any, plainly: Any, context: Any, *operands: Any, use: Use) -> Any:
     module = context.module_context
     platforms = tuple(context.platforms or module.platforms)
-    if on_kernel is None:
-        lacking = "forward-mode derivatives (jvp, jacfwd)"
-    elif platforms != ("cpu",):
-        lacking = f"the platform {' or '.join(name for name in platforms if name != 'cpu')}"
-    elif module.lowering_parameters.for_export:
-        lacking = "jax.export or jax2tf"
-    else:
-        return mlir.lower_fun(functools.partial(on_kernel, use))(context, *operands)
-    return mlir.lower_fun(functools.partial(plainly, use.plain(lacking), use))(context, *operands)
+    function = on_kernel
+    if plainly and platforms != ("cpu",):
+        others = " or ".join(name for name in platforms if name != "cpu")
+        function = functools.partial(plainly, use.plain(f"the platform {others}"))
+    elif plainly and module.lowering_parameters.for_export:
+        function = functools.partial(plainly, use.plain("jax.export or jax2tf"))
+    return mlir.lower_fun(functools.partial(function, use))(context, *operands)
 
 
-def _primitive(name: str, on_kernel: Any, plainly: Any) -> Primitive:
+def _primitive(name: str, on_kernel: Any, plainly: Any = None) -> Primitive:
+    """Without `plainly`, it is a function of the others."""
     primitive = Primitive(f"fastrnn_{name}")
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(functools.partial(_abstract, primitive))
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    ad.primitive_jvps[primitive] = functools.partial(_second_jvp, plainly)
+    ad.primitive_jvps[primitive] = functools.partial(_composed_jvp, on_kernel)
     mlir.register_lowering(primitive, functools.partial(_lower, on_kernel, plainly))
     return primitive
 
 
 forward_p = _primitive("forward", _forward, _plain_forward)
-tangent_p = _primitive("tangent", None, _plain_tangent)
 backward_p = _primitive("backward", _backward, _plain_backward)
-ad.primitive_jvps[forward_p] = _forward_jvp
-ad.primitive_transposes[tangent_p] = _transpose
+tangent_p = _primitive("tangent", _tangent)
+curvature_p = _primitive("curvature", _curvature)
+ad.primitive_jvps |= {forward_p: _forward_jvp, backward_p: _backward_jvp}
+ad.primitive_transposes |= {tangent_p: _transpose, curvature_p: _transpose_curvature}
 partial_eval.dce_rules[forward_p] = _prune

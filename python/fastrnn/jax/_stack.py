@@ -10,8 +10,10 @@ from jax import Array
 from .. import _cpu
 from .._call import NativeLayer
 from .._description import Description
+from .._scan.layers import run_layers
 from . import _xla
-from ._primitives import Inputs, Names, Plain
+from ._primitives import Inputs, Names, Plain, jvp_of
+from ._sweeps import Scanned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,34 @@ class Stack:
         grads = self._call(options, inputs, [*dstates, *saved, dy, dcells])
         names = [name for name in ("x", *states, *params) if name in wanted or name in states]
         return dict(zip(names, grads, strict=True))
+
+    def jvp(self, inputs: Inputs, tangents: Inputs) -> tuple[Sequence[Array], Sequence[Array]]:
+        # Keras's loop can run on any platform, and knows the masks of its gates.
+        return jvp_of(self.plain or self._as_sweeps, inputs, tangents)
+
+    def _as_sweeps(self, inputs: Inputs) -> list[Array]:
+        description, x = self.description, inputs["x"]
+        params = [inputs[name] for name in self.native.param_shapes()]
+        leading = (
+            description.num_layers * (1 + description.bidirectional),
+            x.shape[description.time_major],
+        )
+        states = [
+            inputs[name] if name in inputs else jnp.zeros((*leading, width), params[0].dtype)
+            for name, width in self.native.state_widths().items()
+        ]
+        return run_layers(
+            jnp,
+            lambda sweep, operands: Scanned(sweep)({**inputs, **operands}),
+            description,
+            x,
+            states,
+            params,
+            training="seed" in inputs,
+            return_sequences=self.return_sequences,
+            return_cells=self.return_cells,
+            precision=description.precision,
+        )
 
     def row_axes(self) -> tuple[Mapping[str, int], Sequence[int]]:
         axis, states = int(self.description.time_major), self.native.state_widths()

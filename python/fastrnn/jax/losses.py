@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -101,6 +101,12 @@ class _Loss:
         if saved:
             return {name: dloss * grad for name, grad in zip(wanted, saved, strict=True)}
         return self._call({**inputs, "dloss": dloss}, wanted)[1]
+
+    def jvp(self, inputs: Inputs, tangents: Inputs) -> NoReturn:
+        raise NotImplementedError(
+            "fastrnn.jax does not support second derivatives or forward-mode derivatives "
+            "(jvp, jacfwd) of its losses"
+        )
 
     def row_axes(self) -> tuple[Mapping[str, int], Sequence[int]]:
         return {}, ()

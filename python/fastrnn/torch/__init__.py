@@ -10,6 +10,7 @@ from ._swap import accelerate, freeze, restore
 from .cells import GRUCell, LSTMCell, RNNCell
 from .losses import linear_sequence_loss, sequence_loss
 from .modules import GRU, LSTM, RNN
+from .scan import Scan
 
 __all__ = [
     "GRU",
@@ -18,6 +19,7 @@ __all__ = [
     "GRUCell",
     "LSTMCell",
     "RNNCell",
+    "Scan",
     "accelerate",
     "disable",
     "enable",

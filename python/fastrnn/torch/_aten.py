@@ -19,11 +19,23 @@ from ._autograd import run
 from ._backend import Cpu, kind_of
 from ._layer import PLAIN, Declined, Layer, Optionals, Tensors
 from ._packing import Packing
-from ._recompute import by_pytorch, layer_by_layer
 from ._spec import TORCH_NONLINEARITIES
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 _EVEN = "-even"  # PyTorch may run packed rows of one length on other code, which gives other types
+
+# By name, the kernels that the switch has replaced. They stay valid after it is turned off.
+originals: dict[str, Any] = {}
+_ANY_KEYS = torch.DispatchKeySet(torch.DispatchKey.CompositeImplicitAutograd)
+
+
+def by_pytorch(name: str, *arguments: object) -> tuple[Tensor, ...]:
+    """The ATen operator of that name, such as "lstm.data", whether or not the switch is on."""
+    if original := originals.get(name):
+        results = original.call_boxed(_ANY_KEYS, *arguments)
+    else:
+        results = getattr(torch, name.partition(".")[0])(*arguments)
+    return results if isinstance(results, tuple) else (results,)
 
 
 def given(
@@ -91,9 +103,12 @@ def sequence(
     if layers < 1 or len(params) % sweeps or any(part.shape[:1] != (sweeps,) for part in state):
         raise Declined("its arguments do not fit together")
     # With PyTorch's own dropout, a seeded run draws the same numbers as it does without us.
-    return layer_by_layer(
-        stack, lambda _, y: torch.dropout(y, dropout, True), layers, x, state, params
-    )
+    each, finals = len(params) // layers, []
+    for layer, initial in enumerate(zip(*(part.chunk(layers) for part in state), strict=True)):
+        x = torch.dropout(x, dropout, True) if layer else x
+        x, *final = stack(x, initial, params[layer * each : (layer + 1) * each])
+        finals.append(final)
+    return x, *map(torch.cat, zip(*finals, strict=True))
 
 
 def prepare(

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._call import Call
 from . import _deferred, _private, _recompute
-from ._dispatch import Differentiable, beyond_the_kernels, in_memory, unsupported
-from ._layer import PLAIN, PLAIN_TAPED, Declined, Layer, Passes, Tensors, has_no_keywords
+from ._dispatch import Differentiable, beyond_the_kernels, in_memory
+from ._layer import PLAIN, PLAIN_TAPED, Declined, Layer, Passes, Tensors
 
 
 class Recurrence(Differentiable):
@@ -25,26 +25,28 @@ class Recurrence(Differentiable):
     ) -> tuple[Tensor, ...]:
         """The gradient of a `slot` is the summands from which `_deferred` forms the weights'."""
         passes, call, ctx.block = settings
-        is_plain = call is PLAIN_TAPED
-        like_torch = passes.like_torch and (
-            is_plain or (has_no_keywords(call) and not call.dense_tape)
-        )
         results, tape = passes.forward(x, h, c, params, call)
         # Saved this way, the tape is freed after backward, and checkpointing can drop it. The
         # inputs serve only to recompute.
-        ctx.save_for_backward(tape, *params, *(map(_savable, (x, h, c)) if like_torch else ()))
-        ctx.call = passes, call if is_plain else _for_backward(call), like_torch, x.shape
+        recomputes = not call.dense_tape
+        ctx.save_for_backward(
+            tape, *params, *(map(_private.savable, (x, h, c)) if recomputes else ())
+        )
+        ctx.call = passes, call if call is PLAIN_TAPED else _for_backward(call), recomputes, x.shape
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     @_private.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        (passes, call, like_torch, x_shape), needed = ctx.call, ctx.needs_input_grad
+        (passes, call, recomputes, x_shape), needed = ctx.call, ctx.needs_input_grad
         wanted, count, ctx.block = needed[2:], len(needed) - 5, None
-        if what := beyond_the_kernels(gradients, like_torch and type(passes) is Layer):
-            if not like_torch:
-                raise unsupported(what)
+        if what := beyond_the_kernels(gradients, type(passes) is Layer):
+            if not recomputes:
+                raise NotImplementedError(
+                    f"fastrnn.torch does not support {what} in a compiled graph, "
+                    "nor after an input was changed in place"
+                )
             _, *params, x, h, c = ctx.saved_tensors
             return (
                 None,
@@ -82,18 +84,13 @@ def _unread(passes: Passes, x_shape: Sequence[int], wanted: Sequence[bool]) -> l
     ]
 
 
-def _savable(tensor: Tensor | None) -> Tensor | None:
-    """Autograd refuses what was made in inference mode, such as a fixed encoder's output."""
-    return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
-
-
 def _for_backward(call: Call) -> Call:
     """The integers are not among the saved tensors: a hook that rounded them would change steps."""
-    lengths, batch_sizes, order = (
-        tensor.clone() if isinstance(tensor, Tensor) else None
-        for tensor in (None if call.dense_tape else call.lengths, call.batch_sizes, call.order)
+    given = (None, None, None, *call[3:5]) if call.dense_tape else call[:5]
+    lengths, mask, reset, batch_sizes, order = (
+        t.clone() if isinstance(t, Tensor) else None for t in given
     )
-    return Call(lengths, None, None, batch_sizes, order, *call[5:])
+    return Call(lengths, mask, reset, batch_sizes, order, *call[5:])
 
 
 _apply = _private.quick_apply(Recurrence)

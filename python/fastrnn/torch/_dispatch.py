@@ -50,8 +50,13 @@ def is_transformed() -> bool:
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether a call on it can run at once, with nothing in PyTorch that would want to see it."""
+    return is_uncaptured(tensor) and not is_transformed()
+
+
+def is_uncaptured(tensor: Tensor) -> bool:
+    """The same, but for `is_transformed`."""
     return type(tensor) in _PLAIN and not (
-        tensor.is_meta or is_captured() or _private.in_dispatch_mode() or is_transformed()
+        tensor.is_meta or is_captured() or _private.in_dispatch_mode()
     )
 
 
@@ -133,6 +138,6 @@ def spread(gradients: Sequence[Tensor | None], needed: Sequence[bool]) -> tuple[
 
 def unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(
-        f"fastrnn.torch does not support {what} in its losses, nor in a call that uses an option "
-        "that torch.nn lacks: use torch.nn's own loss or module"
+        f"fastrnn.torch does not support {what} in its losses, nor in a captured graph: "
+        "use torch.nn's own loss or module"
     )

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from .._call import Call, Results
 from .._description import Description
-from ._backend import backend_of
-from ._spec import extras_of
+from ._backend import Backend, backend_of
 
 type Tensors = Sequence[Tensor]
 type Optionals = Sequence[Tensor | None]
@@ -33,7 +32,8 @@ class Passes(Protocol):
 
     description: Description
     single_step: bool
-    like_torch: bool  # it has no option that torch.nn lacks
+    dtype: torch.dtype  # of the results
+    precision: str
 
     def forward(
         self, x: Tensor, h: Tensor | None, c: Tensor | None, params: Tensors, call: Call
@@ -71,7 +71,6 @@ class Layer:
     ) -> None:
         self.description, self.single_step, self.declines = description, single_step, declines
         self.backend, self.dtype, self.precision = backend_of(device), dtype, precision
-        self.like_torch = not extras_of(description)
         own = {
             "dtype": str(dtype).removeprefix("torch."),
             "precision": precision,
@@ -90,7 +89,7 @@ class Layer:
         frozen = copy.copy(self)
         if self.backend.is_host:  # a GPU's packing depends on the batch
             frozen.native = self.native.frozen(
-                _dense(params), precision or self.precision, self.backend
+                dense(params), precision or self.precision, self.backend
             )
         return frozen
 
@@ -98,9 +97,9 @@ class Layer:
         self, x: Tensor, h: Tensor | None, c: Tensor | None, params: Tensors, call: Call
     ) -> tuple[tuple[Tensor, ...], Tensor | None]:
         if call is not PLAIN and call is not PLAIN_TAPED:
-            call = self._converted(call)
-        state = _dense((h, c) if self.has_two_states else (h,))
-        y, final, tape = self.call_native(_dense(params), _rows(x), state, call)
+            call = converted(self.backend, call)
+        state = dense((h, c) if self.has_two_states else (h,))
+        y, final, tape = self.call_native(dense(params), rows(x), state, call)
         if not self.has_two_states:
             final = (final,)
         if y is None:
@@ -135,48 +134,49 @@ class Layer:
     ) -> Optionals:
         """If `deferred`, the summands stand in the place of all the parameters' gradients."""
         if call is not PLAIN_TAPED:
-            call = self._converted(call)
+            call = converted(self.backend, call)
         dy = dcells = None
         if not self.single_step:
             dy, *gradients = gradients
             if dy is not None:
-                dy = _rows(dy) if call.return_sequences else _dense((dy,))[0]
+                dy = rows(dy) if call.return_sequences else dense((dy,))[0]
             if call.return_cells and (dcells := gradients.pop()) is not None:
-                dcells = _rows(dcells)
+                dcells = rows(dcells)
         skipped: tuple[str, ...] | None = None if deferred else ()
         if not deferred and not all(wanted[3:]):
             skipped = tuple(name for i, name in enumerate(self.names, 3) if not wanted[i])
-        arguments = _dense(params), tape, x_shape, dy, dcells, _dense(gradients), call
+        arguments = dense(params), tape, x_shape, dy, dcells, dense(gradients), call
         with self.backend.running(self.backward_label):
             dparams, dx, dstate = self.native.backward(*arguments, wanted[0], skipped, self.backend)
         dh, dc = dstate if self.has_two_states else (dstate, None)
         inputs = dx, dh if wanted[1] else None, dc if wanted[2] else None
         return (*inputs, dparams) if deferred else (*inputs, *map(dparams.get, self.names))
 
-    def _converted(self, call: Call) -> Call:
-        lengths, mask, reset, batch_sizes, order = call[:5]
-        backend = self.backend
-        return Call(
-            None if lengths is None else backend.integers("lengths", lengths),
-            None if mask is None else backend.booleans("mask", mask),
-            None if reset is None else backend.booleans("reset", reset),
-            None if batch_sizes is None else backend.integers("batch_sizes", batch_sizes),
-            None if order is None else backend.integers("sorted_indices", order),
-            *call[5:],
-        )
+
+def converted(backend: Backend, call: Call) -> Call:
+    """With the user's tensors in the types that the extension takes."""
+    lengths, mask, reset, batch_sizes, order = call[:5]
+    return Call(
+        None if lengths is None else backend.integers("lengths", lengths),
+        None if mask is None else backend.booleans("mask", mask),
+        None if reset is None else backend.booleans("reset", reset),
+        None if batch_sizes is None else backend.integers("batch_sizes", batch_sizes),
+        None if order is None else backend.integers("sorted_indices", order),
+        *call[5:],
+    )
 
 
 # A view may carry a minus sign that has not been applied to its memory.
 
 
-def _dense(tensors: Optionals) -> tuple[Any, ...]:
+def dense(tensors: Optionals) -> tuple[Any, ...]:
     for tensor in tensors:
         if tensor is not None and (not tensor.is_contiguous() or tensor.is_neg()):
             return tuple([t if t is None else t.resolve_neg().contiguous() for t in tensors])
     return tuple(tensors)
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def rows(tensor: Tensor) -> Tensor:
     """Only the last axis has to be contiguous."""
     usable = (tensor.is_contiguous() or tensor.stride(-1) == 1) and not tensor.is_neg()
     return tensor if usable else tensor.resolve_neg().contiguous()

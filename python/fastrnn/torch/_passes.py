@@ -17,7 +17,7 @@ from .. import _cpu
 from .._call import Call, Shapes
 from ._dispatch import kernel, spread
 from ._layer import Layer, Optionals, Tensors
-from ._spec import description_of, extras_of
+from ._spec import description_of
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,7 +34,7 @@ class Operators:
 
     def __init__(self, spec: str, dtype: torch.dtype, precision: str, rates: list[float]) -> None:
         self.description = description_of(spec, rates)
-        self.like_torch = not extras_of(self.description)
+        self.precision = precision
         self.settings, self.dtype = (spec, precision, rates), dtype
 
     def forward(

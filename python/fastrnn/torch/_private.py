@@ -36,6 +36,11 @@ to_dlpack: Callable[[Tensor], object] = _find("_C._to_dlpack")
 profiled: Callable[[str], Any] = _find("_C._profiler._RecordFunctionFast")
 keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph")
 destroy: Callable[[torch.library.Library], None] = _find("library.Library._destroy")
+is_forward_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled")
+outside_transforms: Callable[[], Any] = _find("_C._DisableFuncTorch")
+_is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
+_enter_vmap, _leave_vmap = (_find(f"_C._vmapmode_{way}crement_nesting") for way in ("in", "de"))
+_add_batch_axis, _remove_batch_axis = _find("_add_batch_dim"), _find("_remove_batch_dim")
 _dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack")
 _disable_dynamo = _find("_compile._disable_dynamo")
 _function_base = _find("_C._FunctionBase")
@@ -70,9 +75,40 @@ def cuda_stream(ordinal: int) -> int:
     return torch._C._cuda_getCurrentRawStream(ordinal)  # only builds with CUDA have it
 
 
+@functools.cache
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without what it does for torch.func, which is a third of its time."""
     return vars(_function_base)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
+def savable(tensor: Tensor | None) -> Tensor | None:
+    """Autograd refuses what was made in inference mode, such as a fixed encoder's output."""
+    return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
+
+
+def unbatched(
+    function: Callable[..., Sequence[Any]], tensors: Sequence[Tensor | None]
+) -> Sequence[Any]:
+    """`function(*tensors)`, one example at a time for `is_grads_batched`, whose tensors no
+    autograd function can take."""
+    batched = [tensor is not None and _is_legacy_batched(tensor) for tensor in tensors]
+    if not any(batched):
+        return function(*tensors)
+    level = _enter_vmap() - 1
+    _leave_vmap()
+    plain: list[Any] = [
+        _remove_batch_axis(t, level, 0, 0) if b else t
+        for t, b in zip(tensors, batched, strict=True)
+    ]
+    count = len(plain[batched.index(True)])
+    turns = [
+        function(*(t[i] if b else t for t, b in zip(plain, batched, strict=True)))
+        for i in range(count)
+    ]
+    return [
+        None if each[0] is None else _add_batch_axis(torch.stack(each), 0, level)
+        for each in zip(*turns, strict=True)
+    ]
 
 
 def uncheck_saved(ctx: Any, chosen: Sequence[bool]) -> None:
@@ -93,6 +129,22 @@ def constant_to_dynamo[F: Callable[..., object]](function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def always_eager[F: Callable[..., object]](function: F) -> F:
+    """Dynamo breaks its graph here. Unlike `torch.compiler.disable`, this does not import it."""
+    hidden = _disable_dynamo(function)
+
+    def call(*arguments: object) -> object:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    return call  # type: ignore[return-value]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks) or any(
+        part._forward_hooks for part in module.modules()
+    )
 
 
 def whole_or_eager[F: Callable[..., object]](function: F) -> F:

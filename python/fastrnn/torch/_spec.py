@@ -41,17 +41,6 @@ def added_options(cell: str) -> dict[str, object]:
     return {k: v for k, v in _options_of(cell).items() if k not in nn.RNNBase.__constants__}
 
 
-@functools.lru_cache(maxsize=1024)
-def extras_of(description: Description) -> dict[str, object]:
-    """The options in use that torch.nn's module lacks."""
-    added = added_options(description.cell)
-    return {
-        name: value
-        for name, value in description.changed.items()
-        if name in added and not (name == "nonlinearity" and value in TORCH_NONLINEARITIES)
-    }
-
-
 def spec_names(cell: str) -> tuple[str, ...]:
     return "mode", "batch_first", *(name for name in _options_of(cell) if name not in RATES)
 

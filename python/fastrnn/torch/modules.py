@@ -11,10 +11,10 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _options
 from .._call import Call
 from .._description import Description
-from . import _autograd, _private, _spec
+from . import _autograd, _private, _recompute, _spec
 from ._arguments import FLOATS, HALVES, as_tensor, check_floats
 from ._backend import can_run_on, kind_of
-from ._dispatch import are_plain, is_eager, needs_torch_nn
+from ._dispatch import are_plain, is_eager, is_transformed, is_uncaptured, needs_torch_nn
 from ._layer import PLAIN, Layer, has_no_keywords
 from ._module import Accelerated
 from ._passes import layer_of, param_shapes
@@ -224,9 +224,11 @@ def _run(
         )
         sequences, cells = call.return_sequences, call.return_cells
 
-    eager = is_eager(x) and (x.is_cpu or can_run_on(x.device)) and are_plain(h, c, *weights)
+    has_kernels = (x.is_cpu or can_run_on(x.device)) and are_plain(h, c, *weights)
+    eager = has_kernels and is_eager(x)
+    transformed = has_kernels and not eager and is_transformed() and is_uncaptured(x)
     if (
-        not eager
+        not (eager or transformed)
         and needs_torch_nn(x, h, c, *weights)
         and has_no_keywords(call)
         and not module._extras()
@@ -250,6 +252,10 @@ def _run(
         if module._packing is not None and not call.training:
             layer = module._packing.choose(layer, weights, x, h, c)
         y, *state = _autograd.run(layer, call, x, h, c, weights)
+    elif transformed:
+        y, *state = _recompute.forward(
+            module._layer(x.device, dtype, rates), call, x, h, c, *weights
+        )
     else:
         steps = call.lengths, call.mask, call.reset, call.seed_offset
         settings = module._spec(), rates, sequences, cells, dtype, call.batch_sizes, call.order

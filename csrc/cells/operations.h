@@ -1,0 +1,101 @@
+// What an interpreted stage is made of: a list of instructions that every unit runs on its own
+// registers.
+#pragma once
+
+#include "cells/activations.h"
+
+namespace fastrnn {
+
+enum class Operation {
+  // On one register.
+  kExp,
+  kExpm1,
+  kLog,
+  kLog1p,
+  kSqrt,
+  kErf,
+  kSigmoid,
+  kTanh,
+  // On two. A comparison gives 0 or 1, and a gradient takes the function's result first.
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMaximum,
+  kMinimum,
+  kLess,
+  kLessEqual,
+  kEqual,
+  kSigmoidGrad,
+  kTanhGrad,
+  // On three.
+  kSelect,
+  // Between a register and something else.
+  kLoad,
+  kSpread,
+  kStore,
+  kNumber,
+  kDraw
+};
+
+inline constexpr const char* kOperationNames[] = {
+    "exp",    "expm1",      "log",      "log1p",        "sqrt",      "erf",     "sigmoid",
+    "tanh",   "add",        "subtract", "multiply",     "divide",    "maximum", "minimum",
+    "less",   "less_equal", "equal",    "sigmoid_grad", "tanh_grad", "select",  "load",
+    "spread", "store",      "number",   "draw"};
+
+inline constexpr int kArithmetic = int(Operation::kLoad);  // the operations that `compute` takes
+
+FASTRNN_INLINE constexpr int operands_of(Operation operation) {
+  return operation < Operation::kAdd ? 1 : operation < Operation::kSelect ? 2 : 3;
+}
+
+template <class V>
+FASTRNN_INLINE V compute(Operation operation, V a, V b, V c) {
+  using enum Operation;
+  const V zero{}, one = zero + 1;
+  switch (operation) {
+    case kExp:
+      return Math<V>::exp(a);
+    case kExpm1:
+      return Math<V>::expm1(a);
+    case kLog:
+      return Math<V>::log(a);
+    case kLog1p:
+      return Math<V>::log1p(a);
+    case kSqrt:
+      return Math<V>::sqrt(a);
+    case kErf:
+      return Math<V>::erf(a);
+    case kSigmoid:
+      return Math<V>::sigmoid(a);
+    case kTanh:
+      return Math<V>::tanh(a);
+    case kAdd:
+      return a + b;
+    case kSubtract:
+      return a - b;
+    case kMultiply:
+      return a * b;
+    case kDivide:
+      return a / b;
+    case kMaximum:
+      return a == a ? (a > b ? a : b) : a;  // NaN on either side goes through
+    case kMinimum:
+      return a == a ? (a < b ? a : b) : a;
+    case kLess:
+      return a < b ? one : zero;
+    case kLessEqual:
+      return a <= b ? one : zero;
+    case kEqual:
+      return a == b ? one : zero;
+    case kSigmoidGrad:
+      return StandardFunctions<V>::gate_grad(a, b);
+    case kTanhGrad:
+      return StandardFunctions<V>::activation_grad(a, b);
+    default:
+      return a != 0 ? b : c;
+  }
+}
+
+}  // namespace fastrnn

@@ -1,0 +1,237 @@
+"""From a step's jaxpr to its graph, with JAX's own slopes at its corners."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from .._scan import functions, graph
+from .._scan.graph import Node, Unsupported, apply, select
+from .._scan.tracer import Fixed, Traced, Tracer, Value
+
+_SAME = "exp", "expm1", "log", "log1p", "sqrt", "erf", "tanh"
+_RENAMED = {
+    "logistic": "sigmoid",
+    "max": "maximum",
+    "min": "minimum",
+    "eq": "equal",
+    "stop_gradient": "detach",
+}
+
+_POINTWISE: dict[str, Callable[..., Node]] = {
+    **{
+        name: functools.partial(apply, op)
+        for name, op in ({op: op for op in _SAME} | _RENAMED).items()
+    },
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")
+    },
+    "add_any": operator.add,
+    "div": operator.truediv,
+    "ne": lambda a, b: 1 - apply("equal", a, b),
+    "and": operator.mul,
+    "or": functools.partial(apply, "maximum"),
+    "not": lambda x: 1 - x,
+    "abs": lambda x: select(x >= 0, x, -x),
+    "sign": lambda x: select(apply("equal", x, x), functions.sign(x), x.apply("detach")),
+    "square": lambda x: x * x,
+    "rsqrt": functions.rsqrt,
+    "pow": functions.power,
+    "erfc": lambda x: 1 - x.apply("erf"),
+    "select_n": lambda which, otherwise, chosen: select(which, chosen, otherwise),
+}
+_ON_TRUTHS = "and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "select_n", "stop_gradient"
+
+# JAX's functions that have a rule of their own for the derivative.
+_OWN_RULES: dict[str, Callable[..., Node]] = {
+    "relu": functions.relu,
+    "relu6": lambda x: select(x <= 0, 0, select(x >= 6, 6, x)),
+    "logaddexp": functions.log_add_exp,
+    "_logaddexp": functions.log_add_exp,
+}
+
+
+def _with_axes(array: Any, shape: Sequence[int], axes: Sequence[int]) -> Any:
+    """What broadcast_in_dim does before it repeats anything."""
+    sizes = dict(zip(axes, array.shape, strict=True))
+    return array.reshape([sizes.get(axis, 1) for axis in range(len(shape))])
+
+
+def _slice(x: Traced, p: Any) -> Traced:
+    return x[
+        tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))
+    ]
+
+
+_MOVES: dict[str, Callable[[Traced, Any], Any]] = {
+    "copy": lambda x, p: x,
+    "copy_p": lambda x, p: x,
+    "name": lambda x, p: x,
+    "reshape": lambda x, p: (x.transpose(p["dimensions"]) if p["dimensions"] else x).reshape(
+        p["new_sizes"]
+    ),
+    "squeeze": lambda x, p: x.squeeze(tuple(p["dimensions"])),
+    "transpose": lambda x, p: x.transpose(p["permutation"]),
+    "rev": lambda x, p: np.flip(x, tuple(p["dimensions"])),
+    "tile": lambda x, p: np.tile(x, p["reps"]),
+    "slice": _slice,
+    "split": lambda x, p: np.split(x, np.cumsum(p["sizes"])[:-1], p["axis"]),
+    "unstack": lambda x, p: [
+        np.moveaxis(x, p["axis"], 0)[i, ...] for i in range(x.shape[p["axis"]])
+    ],
+    "broadcast_in_dim": lambda x, p: np.broadcast_to(
+        _with_axes(x, p["shape"], p["broadcast_dimensions"]), p["shape"]
+    ),
+}
+_JOINS: dict[str, Callable[[list[Traced], Any], Traced]] = {
+    "concatenate": lambda arrays, p: np.concatenate(arrays, p["dimension"]),
+    "stack": lambda arrays, p: np.stack(arrays, p["axis"]),
+}
+
+
+class _Known(NamedTuple):
+    """An array that no step changes, without the repeats that broadcasting would give it."""
+
+    array: Any
+    shape: tuple[int, ...]
+
+    @property
+    def whole(self) -> Any:
+        return (
+            self.array
+            if np.shape(self.array) == self.shape
+            else jax.numpy.broadcast_to(self.array, self.shape)
+        )
+
+
+class Evaluator:
+    """What no step changes, JAX computes. `fixed` holds the arrays that the rest reads."""
+
+    def __init__(self, tracer: Tracer, dtype: np.dtype[Any]) -> None:
+        self.tracer, self.dtype = tracer, dtype
+        self.fixed: list[Any] = []
+
+    def run(self, jaxpr: Jaxpr, constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        values |= {
+            var: _Known(c, np.shape(c)) for var, c in zip(jaxpr.constvars, constants, strict=True)
+        }
+
+        def read(atom: Any) -> Any:
+            return _Known(atom.val, atom.aval.shape) if isinstance(atom, Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            results = self._results(equation, [read(atom) for atom in equation.invars])
+            values |= zip(
+                equation.outvars, results if isinstance(results, list) else [results], strict=True
+            )
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def value(self, given: Any, whole: bool = False) -> Value:
+        if not isinstance(given, _Known):
+            return given  # type: ignore[no-any-return]
+        array = given.whole if whole else given.array
+        if not whole and not isinstance(array, jax.Array) and np.size(array) == 1:
+            return float(np.asarray(array).item())
+        if not any(array is other for other in self.fixed):
+            self.fixed.append(array)
+        return Fixed(
+            next(i for i, other in enumerate(self.fixed) if other is array), np.shape(array)
+        )
+
+    def _results(self, equation: JaxprEqn, arguments: list[Any]) -> Any:
+        name, params = equation.primitive.name, equation.params
+        if equation.effects:
+            raise Unsupported(f"has a side effect ({name})")
+        is_fixed = all(isinstance(argument, _Known) for argument in arguments)
+        if name in ("jit", "closed_call", "core_call", "checkpoint", "remat2"):
+            inner = params.get("jaxpr") or params["call_jaxpr"]
+            return self.run(getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), arguments)
+        if is_fixed:
+            return self._computed(equation, arguments)
+
+        result = equation.outvars[0].aval
+        may_be_true = name in (*_ON_TRUTHS, *_MOVES, *_JOINS, "convert_element_type")
+        if result.dtype != self.dtype and not (may_be_true and result.dtype == bool):  # type: ignore[attr-defined]
+            raise Unsupported(f"computes in {result.dtype} as well as {self.dtype} ({name})")  # type: ignore[attr-defined]
+        return self._traced(name, params, arguments, result)
+
+    def _computed(self, equation: JaxprEqn, arguments: list[_Known]) -> list[_Known]:
+        primitive, params, shapes = (
+            equation.primitive,
+            equation.params,
+            [v.aval.shape for v in equation.outvars],
+        )  # type: ignore[attr-defined]
+        first = arguments[0].array if arguments else None
+        if primitive.name == "broadcast_in_dim":
+            axes = params["broadcast_dimensions"][len(arguments[0].shape) - np.ndim(first) :]
+            return [
+                _Known(_with_axes(first, shapes[0], axes) if np.ndim(first) else first, shapes[0])
+            ]
+        if (
+            primitive.name == "convert_element_type"
+            and not isinstance(first, jax.Array)
+            and np.size(first) == 1
+        ):
+            return [
+                _Known(np.asarray(first).astype(params["new_dtype"]), shapes[0])
+            ]  # it stays a number
+        results = primitive.bind(
+            *(each.whole for each in arguments), **primitive.get_bind_params(params)
+        )
+        results = results if primitive.multiple_results else [results]
+        return [_Known(*pair) for pair in zip(results, shapes, strict=True)]
+
+    def _traced(self, name: str, params: Any, arguments: list[Any], result: Any) -> Any:
+        tracer, x = self.tracer, arguments[0]
+        function = _POINTWISE.get(name)
+        if name == "custom_jvp_call":
+            function = _own_rule(params["call_jaxpr"])
+        elif name == "integer_pow":
+            function = lambda x: functions.power(x, graph.number(params["y"], 1))  # noqa: E731
+        elif name == "convert_element_type":
+            function = (
+                (lambda x: 1 - apply("equal", x, 0)) if result.dtype == bool else (lambda x: x)
+            )
+        if function and (name != "select_n" or len(arguments) == 3):
+            return tracer.pointwise(function, *map(self.value, arguments), shape=result.shape)
+        if name in _MOVES:
+            moved = _MOVES[name](x, params)
+            return moved if isinstance(moved, list) else np.asarray(moved)
+        if name in _JOINS:
+            return _JOINS[name](
+                tracer.alike(list(map(self.value, arguments)), [a.shape for a in arguments]), params
+            )
+        if name == "reduce_sum":
+            axes = tuple(params["axes"])
+            return tracer.along(graph.row_sum, x, axes, reduces=True).squeeze(axes)
+        if name == "dot_general":
+            return self._dot(*arguments, *params["dimension_numbers"])
+        if name.startswith("custom_"):
+            raise Unsupported("has a gradient rule of its own")
+        raise Unsupported(f"uses an operation that we lack ({name})")
+
+    def _dot(self, a: Any, b: Any, summed: Any, heads: Any) -> Traced:
+        left = list(range(len(a.shape)))
+        shared = dict(zip((*summed[1], *heads[1]), (*summed[0], *heads[0]), strict=True))
+        right = [shared.get(axis, len(left) + axis) for axis in range(len(b.shape))]
+        free = [label for label in left + right if label not in shared.values()]
+        return self.tracer.contract(
+            self.value(a, True), left, self.value(b, True), right, [*heads[0], *free]
+        )
+
+
+def _own_rule(called: Any) -> Callable[..., Node]:
+    source = called.debug_info
+    is_jax = Path(source.func_filename or "").is_relative_to(Path(jax.__file__).parent)
+    if not is_jax:
+        raise Unsupported("has a gradient rule of its own")
+    if source.func_name not in _OWN_RULES:
+        raise Unsupported(f"uses an operation that we lack ({source.func_name})")
+    return _OWN_RULES[source.func_name]

@@ -1,0 +1,68 @@
+"""A sweep as a kernel."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._scan.listing import Listing
+from .._scan.sweep import Sweep, summed_by_name
+from . import _primitives, _xla
+from ._primitives import Inputs, Names
+
+
+@dataclasses.dataclass(frozen=True)
+class Scanned:
+    """Its inputs are the sweep's operands, and lengths, mask, reset and seed if there are any."""
+
+    sweep: Sweep
+    plain = None
+
+    def __repr__(self) -> str:
+        return "scan"
+
+    def __call__(self, inputs: Inputs) -> list[Array]:
+        names = *self.sweep.step.names, "lengths", "mask", "reset", "seed"
+        return _primitives.run(self, {name: inputs[name] for name in names if name in inputs})
+
+    def forward(self, inputs: Inputs, wanted: Names) -> tuple[list[Array], list[Array]]:
+        rest = [inputs.get(name) for name in (*self.sweep.state_names, "x", "mask", "reset")]
+        options = {"pass": "forward", "keep_tape": bool(wanted)}
+        results = self._call(self.sweep.listing(wanted), options, inputs, rest)
+        return (results[:-1], results[-1:]) if wanted else (results, [])
+
+    def backward(
+        self, inputs: Inputs, saved: list[Array], cotangents: list[Array | None], wanted: Names
+    ) -> Inputs:
+        listing, (dy, *dstates) = self.sweep.listing(wanted), cotangents
+        outer, inner = inputs["x"].shape[:2]
+        flags = _xla.flags(["x" in wanted, *listing.summed])
+        options = {"pass": "backward", "wanted": flags, "outer": outer, "inner": inner}
+        grads = self._call(listing, options, inputs, [*dstates, *saved, dy, None])
+        names = ["x"] * ("x" in wanted) + list(self.sweep.state_names)
+        found = dict(zip(names, grads, strict=False)) | summed_by_name(listing, grads[len(names) :])
+        return {n: found[n] if n in found else jnp.zeros_like(inputs[n]) for n in wanted}
+
+    def jvp(self, inputs: Inputs, tangents: Inputs) -> tuple[Sequence[Array], Sequence[Array]]:
+        sweep, joined = self.sweep.with_tangents(jnp, inputs, tangents)
+        return self.sweep.halves(Scanned(sweep)(joined))
+
+    def row_axes(self) -> tuple[Mapping[str, int], Sequence[int]]:
+        return self.sweep.row_axes, [
+            self.sweep.row_axes[name] for name in ("x", *self.sweep.state_names)
+        ]
+
+    def with_nan_rows(self, run: _primitives.Plain, inputs: Inputs) -> Sequence[Array]:
+        return run(inputs)  # only a layer's lengths come here, and the layer has seen to them
+
+    def _call(
+        self,
+        listing: Listing,
+        options: Mapping[str, object],
+        inputs: Inputs,
+        rest: Sequence[Array | None],
+    ) -> list[Array]:
+        first = [inputs.get(name) for name in ("lengths", "seed", *listing.params)]
+        own = self.sweep.options(listing, inputs["x"].dtype.name)
+        return _xla.call({**options, **own}, [*first, *rest])

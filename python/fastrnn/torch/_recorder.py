@@ -1,0 +1,155 @@
+"""Watches a cell take a step, and writes down what it does.
+
+A record holds no tensor and no address, so equal steps have equal records. Nothing here raises:
+the step that it watches is a real one, of the plain loop.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import _private
+from ._dispatch import are_plain
+
+# What a cell may ask of a tensor. None of them depends on its values.
+_METADATA = frozenset([
+    "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device",
+    "layout", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "is_complex", "is_nested",
+    "is_contiguous", "type", "result_type", "_set_grad_enabled",
+])  # fmt: skip
+_LITERALS = frozenset(
+    [
+        int,
+        bool,
+        str,
+        type(None),
+        type(...),
+        torch.dtype,
+        torch.device,
+        torch.memory_format,
+        torch.layout,
+    ]
+)
+
+
+class Slot(NamedTuple):
+    """A tensor, by the order in which they were met."""
+
+    number: int
+
+
+class Operation(NamedTuple):
+    function: Callable[..., object]
+    arguments: Any  # as `Recorder._written` leaves them
+    keywords: Any
+    results: tuple[int, ...]
+    changes_mode: bool  # gradients or autocast were switched around it
+
+
+class Record(NamedTuple):
+    operations: tuple[Operation, ...]
+    types: tuple[tuple[torch.Size, torch.dtype], ...]  # of each slot; x and the states come first
+    results: tuple[int, ...]
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name or function)
+
+
+def read(written: Any, tensor: Callable[[int], object]) -> Any:
+    """An argument again, with `tensor(slot)` in the place of each tensor."""
+    if type(written) is Slot:
+        return tensor(written.number)
+    kind, content = written
+    if kind is float:
+        return float.fromhex(content)
+    if kind is slice:
+        return slice(*(read(part, tensor) for part in content))
+    return kind(read(part, tensor) for part in content) if kind in (tuple, list) else content
+
+
+def _modes() -> tuple[bool, ...]:
+    # Inside an autograd function, forward mode is off even if it turns gradients on again.
+    return torch.is_grad_enabled(), _private.is_forward_grad_enabled(), _private.in_any_autocast()
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        self.tensors: list[Tensor] = []
+        self.found: list[int] = []  # the addresses of those that came from elsewhere
+        self.fault: str | None = None
+        self._slots: dict[int, int] = {}
+        self._types: list[tuple[torch.Size, torch.dtype]] = []
+        self._operations: list[Operation] = []
+        self._modes = _modes()
+        for tensor in arguments:
+            self._add(tensor)
+
+    def record(self, results: Sequence[Tensor]) -> Record:
+        slots = tuple(map(self._slot, results))
+        return Record(tuple(self._operations), tuple(self._types), slots)
+
+    def __torch_function__(
+        self, function: Any, types: object, arguments: Any = (), keywords: Any = None
+    ) -> object:
+        result = function(*arguments, **keywords) if keywords else function(*arguments)
+        results = (result,) if isinstance(result, Tensor) else result
+        if isinstance(results, tuple | list) and results and isinstance(results[0], Tensor):
+            written = (
+                self._written(arguments),
+                self._written(tuple(keywords.items()) if keywords else ()),
+            )
+            slots = tuple([self._add(each) for each in results if isinstance(each, Tensor)])
+            self._operations.append(Operation(function, *written, slots, _modes() != self._modes))
+        elif (name := name_of(function)) not in _METADATA:
+            does = (
+                "writes to a tensor"
+                if name.startswith("__set")
+                else "reads a tensor into Python, or branches on one"
+            )
+            self._refuse(f"{does} ({name})")
+        return result
+
+    def _refuse(self, fault: str) -> None:
+        self.fault = self.fault or fault
+
+    def _add(self, tensor: Tensor) -> int:
+        if not are_plain(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+            self._refuse("uses a sparse or nested tensor, or a subclass")
+        self._slots[id(tensor)] = slot = len(self.tensors)
+        self.tensors.append(tensor)  # which also keeps its address from being used again
+        self._types.append((torch.Size() if self.fault else tensor.shape, tensor.dtype))
+        return slot
+
+    def _slot(self, tensor: Tensor) -> int:
+        if (slot := self._slots.get(id(tensor))) is None:
+            self.found.append(id(tensor))
+            return self._add(tensor)
+        return slot
+
+    def _written(self, value: Any) -> Hashable:
+        """With its type, since 1, 1.0 and True are equal."""
+        kind = type(value)
+        if isinstance(value, Tensor):
+            return Slot(self._slot(value))
+        if kind in _LITERALS:
+            return kind, value
+        if isinstance(value, tuple | list):
+            return list if kind is list else tuple, tuple([self._written(part) for part in value])
+        if isinstance(value, float):
+            return float, value.hex()
+        if kind is slice:
+            return slice, tuple(map(self._written, (value.start, value.stop, value.step)))
+        if isinstance(value, np.number | np.bool_):
+            return self._written(value.item())
+        self._refuse(
+            "draws random numbers"
+            if kind is torch.Generator
+            else f"passes a {kind.__name__} to PyTorch"
+        )
+        return None
