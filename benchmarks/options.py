@@ -15,7 +15,9 @@ from .rows import (
     GATES,
     OPTIONS,
     CellLoop,
+    CustomCell,
     KerasJob,
+    Penalised,
     Ragged,
     Recurrent,
     Row,
@@ -56,7 +58,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--shape", nargs="+", action="extend", default=[], type=_sizes, help=sizes)
     add("--random", type=_positive(int), default=0, metavar="N", help="N random shapes")
     add("--seed", type=int, default=0, help="for --random (default: 0)")
-    add("--cells", nargs="+", choices=GATES, help="default: all three")
+    add(
+        "--cells",
+        nargs="+",
+        choices=[*GATES, *CustomCell.CELLS],
+        metavar="CELL",
+        help="default: all",
+    )
     add("--options", nargs="+", choices=OPTIONS, help="for the options suite (default: all)")
     add("--framework", choices=JOB_SUITES, help="for the jobs suite (default: torch)")
     add("--first-step", action="store_true", help="for Keras's jobs: one batch of a new model")
@@ -150,13 +158,14 @@ def _rows(suite: Suite, options: argparse.Namespace) -> list[Row]:
         raise ValueError("--random applies only to the train, infer, torch and jax suites")
     if options.options and suite.kind is not WithOption:
         raise ValueError("--options applies only to the options suite")
-    if suite.kind not in (Recurrent, CellLoop, WithOption, Ragged):
+    if suite.kind not in (Recurrent, CellLoop, Penalised, CustomCell, WithOption, Ragged):
         if options.cells:
             raise ValueError("--cells applies only to suites that time the layers alone")
         rows = [suite.kind(name, *sizes) for name, sizes in shapes.items()]
         return [replace(row, batches=1) for row in rows] if options.first_step else rows
 
-    cells = options.cells or list(GATES)
+    known = CustomCell.CELLS if suite.kind is CustomCell else GATES
+    _require_known("--cells", cells := options.cells or list(known), known)
     rows = [suite.kind(name, cell, *sizes) for name, sizes in shapes.items() for cell in cells]
     if suite.kind is WithOption:
         rows = [

@@ -116,6 +116,64 @@ class CellLoop(Recurrent):
 
 
 @dataclass(frozen=True)
+class CustomCell(Recurrent):
+    """One of the cells of examples/custom_cells.py, from a zero state."""
+
+    # Blocks of H rows in the matrices on x and on h, and the number of states.
+    CELLS: ClassVar[dict[str, tuple[int, int, int]]] = {
+        "SLSTM": (4, 0, 4),
+        "EALSTM": (3, 3, 2),
+        "NormedLSTM": (4, 4, 2),
+        "IndRNN": (1, 0, 1),
+        "MinGRU": (2, 0, 1),
+        "LiGRU": (2, 2, 1),
+        "Spiking": (1, 0, 2),
+    }
+
+    @property
+    def forward_flops(self) -> int:
+        weights = (
+            array.size for array in self.parameters(Draw("float32")).values() if array.ndim > 1
+        )
+        return 2 * self.steps * self.batch * sum(weights)
+
+    def parameters(self, draw: Draw) -> Arrays:
+        (on_x, on_h, _), hidden = self.CELLS[self.cell], self.hidden
+        shapes = {"w.weight": (on_x * hidden, self.input)}
+        shapes |= {"u.weight": (on_h * hidden, hidden)} if on_h else {}
+        shapes |= dict.fromkeys(
+            ["norm.weight", "norm.bias"] if self.cell == "NormedLSTM" else ["w.bias"],
+            (on_x * hidden,),
+        )
+        own = {
+            "SLSTM": {"r": (4, hidden // 4, 4, hidden // 4)},
+            "IndRNN": {"u": (hidden,)},
+            "Spiking": {"leak": (hidden,)},
+        }
+        shapes |= own.get(self.cell, {})
+        return {
+            name: draw.uniform(shape[-1] ** -0.5 if shape[1:] else 0.9, *shape)
+            for name, shape in shapes.items()
+        }
+
+    def inputs(self, draw: Draw) -> Arrays:
+        """These are time-major. The gate is EA-LSTM's constant."""
+        grid = self.steps, self.batch
+        gate = {"gate": draw.uniform(1, self.batch, self.hidden)} if self.cell == "EALSTM" else {}
+        return {
+            **self.parameters(draw),
+            **gate,
+            "x": draw.uniform(1, *grid, self.input),
+            "dy": draw.uniform(1, *grid, self.hidden),
+        }
+
+
+@dataclass(frozen=True)
+class Penalised(Recurrent):
+    """A stack with a penalty on the gradient of its input."""
+
+
+@dataclass(frozen=True)
 class WithOption(Recurrent):
     """The same stack with one of the `OPTIONS` that other libraries' fused layers lack."""
 

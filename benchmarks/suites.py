@@ -12,11 +12,13 @@ from .rows import (
     Arrays,
     CellLoop,
     CharModel,
+    CustomCell,
     EmbeddedModel,
     JaxJob,
     KerasJob,
     LinearLoss,
     Loss,
+    Penalised,
     Ragged,
     Recurrent,
     Row,
@@ -200,6 +202,54 @@ SUITES = {
     ),
     "cells-frozen": _cells(
         "A loop over a cell in inference, after freeze", 1, "infer_cell", "infer_frozen_cell"
+    ),
+    "scan": Suite(
+        "Forward plus backward of custom cells, in PyTorch",
+        CustomCell,
+        "T,B,I,H",
+        3,
+        (
+            _ours("custom_torch", "scanned", "torch"),
+            Contender("torch", f"{_PACKAGE}.custom_torch:eager", ("torch",)),
+            Contender("torch-scripted", f"{_PACKAGE}.custom_torch:scripted", ("torch",)),
+        ),
+        difference=agreement.corner_difference,
+    ),
+    "scan-jax": Suite(
+        "Forward plus backward of custom cells, in JAX",
+        CustomCell,
+        "T,B,I,H",
+        3,
+        (
+            _ours("custom_jax", "scanned", "jax"),
+            *(
+                Contender(
+                    name,
+                    f"{_PACKAGE}.custom_jax:train{_CONTENDERS[name][1]}",
+                    ("jax",),
+                    variants=unrolls,
+                )
+                for name in _SCANS
+            ),
+        ),
+        difference=agreement.corner_difference,
+    ),
+    "scan-built-in": Suite(
+        "Forward plus backward of torch.nn's cells under Scan, against our own layers",
+        Recurrent,
+        "T,B,I,H,L",
+        3,
+        (
+            _ours("custom_torch", "as_custom", "torch"),
+            replace(_ours("accelerated", "train", "torch"), name="built-in"),
+        ),
+    ),
+    "penalty": Suite(
+        "The gradient of a penalty on the input's gradient",
+        Penalised,
+        "T,B,I,H,L",
+        3,
+        _against_torch_nn("penalty"),
     ),
     "jobs": _jobs("Whole PyTorch jobs, with and without fastrnn's one line"),
     "recipes": _jobs(

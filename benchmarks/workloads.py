@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from .rows import (
     CellLoop,
     CharModel,
+    CustomCell,
     EmbeddedModel,
     JaxJob,
     KerasJob,
     LinearLoss,
     Loss,
+    Penalised,
     Ragged,
     Recurrent,
     WholeJob,
@@ -38,6 +40,8 @@ RECURRENT = {
 
 # steps, batch, input, hidden
 CELL_LOOPS = {f"b{b}-h{h}": (32, b, h, h) for h in (64, 256, 1024) for b in (1, 8, 64)}
+
+CUSTOM_CELLS = {f"h{h}": (100, 32, 32, h) for h in (32, 64, 128, 256)}
 
 RAGGED = {"ragged": (100, 32, 128, 128, 2)}
 
@@ -80,6 +84,8 @@ NAMED = {
     Recurrent: RECURRENT,
     WithOption: {name: RECURRENT[name] for name in ("multiply", "char", "rl", "db512")},
     CellLoop: CELL_LOOPS,
+    CustomCell: CUSTOM_CELLS,
+    Penalised: {"critic": (100, 32, 128, 128, 2)},
     Ragged: RAGGED,
     Loss: LOSS,
     LinearLoss: LINEAR_LOSS,

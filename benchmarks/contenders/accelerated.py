@@ -15,6 +15,7 @@ def _switch_on(model: Any) -> Any:
 
 
 train = partial(pytorch.train, swap=accelerate)
+penalty = partial(pytorch.penalty, swap=accelerate)
 packed = partial(pytorch.packed, swap=accelerate)
 embedded_model = partial(pytorch.embedded_model, swap=accelerate)
 train_cell = partial(pytorch_cells.train_cell, swap=_switch_on)

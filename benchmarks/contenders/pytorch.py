@@ -73,6 +73,18 @@ def train(
     return Job(run, results)
 
 
+def penalty(row: Recurrent, inputs: Arrays, threads: int, swap: Swap = unchanged) -> Job:
+    torch.set_num_threads(threads)
+    module, state = swap(build_module(row, inputs)), _state(row, inputs)
+    x, dy = _time_major(inputs["x"]).requires_grad_(), _time_major(inputs["dy"])
+
+    def run() -> Any:
+        (dx,) = torch.autograd.grad(module(x, state)[0], x, dy, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), list(module.parameters()))
+
+    return Job(run, lambda grads: gradients(row.parameter_names, grads))
+
+
 def packed(row: Ragged, inputs: Arrays, threads: int, swap: Swap = unchanged) -> Job:
     torch.set_num_threads(threads)
     module, state = swap(build_module(row, inputs, bidirectional=True)), _state(row, inputs)

@@ -74,6 +74,13 @@ def test_the_linear_loss_at_a_lower_precision(cuda, precision, rounding, classes
         assert error > rounding / 100 or not cuda.emulated, path
 
 
+def test_a_large_product_with_odd_sides(cuda):
+    problem = random_loss_problem((16, 16), 1029, "float32", 260)
+    got = cuda.call(fastrnn.linear_sequence_loss_with_grad, **problem)
+    for path, ours, exact in pairs(got, reference.linear_sequence_loss_with_grad(**problem)):
+        assert np.linalg.norm(ours - exact) < 1e-5 * np.linalg.norm(exact), path
+
+
 def message_of(function, *arguments, **options):
     with pytest.raises((TypeError, ValueError)) as error:
         function(*arguments, **options)

@@ -145,10 +145,13 @@ def test_what_is_unsupported_says_so(params):
     def loss(x):
         return LSTM.apply(params, x)[0].sum()
 
+    def entropy(x):
+        return fastrnn.jax.sequence_loss(x, TARGETS)
+
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 3"), "float32")
     attempts = {
-        "forward-mode": lambda: jax.jvp(loss, [X], [X]),
-        "second derivatives": lambda: jax.grad(lambda x: jax.grad(loss)(x).sum())(X),
+        "forward-mode": lambda: jax.jvp(entropy, [X], [X]),
+        "second derivatives": lambda: jax.grad(lambda x: jax.grad(entropy)(x).sum())(X),
         "the platform cuda": lambda: jax.jit(loss).trace(X).lower(lowering_platforms=("cuda",)),
         "jax.export": lambda: jax.export.export(jax.jit(loss))(X),
         "symbolic shapes": lambda: jax.eval_shape(loss, symbolic),
@@ -157,7 +160,7 @@ def test_what_is_unsupported_says_so(params):
         ),
     }
     for name, attempt in attempts.items():
-        with pytest.raises(NotImplementedError, match=f"does not support {name}"):
+        with pytest.raises(NotImplementedError, match=f"does not support .*{name}"):
             attempt()
 
 

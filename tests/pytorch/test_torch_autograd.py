@@ -289,15 +289,10 @@ def forward_mode(function, x):
         (forward_mode, "forward-mode"),
     ],
 )
-@pytest.mark.parametrize("target", ["module", "loss"])
-def test_what_is_unsupported_raises(use, message, target):
-    module, targets = build(), torch.zeros(T, B, dtype=torch.int64)
-    functions = {
-        "module": lambda x: module(x, lengths=[5, 2, 3])[0].sum(),
-        "loss": lambda x: fast.sequence_loss(x, targets),
-    }
+def test_what_the_losses_lack_raises(use, message):
+    targets = torch.zeros(T, B, dtype=torch.int64)
     with pytest.raises(NotImplementedError, match=message):
-        use(functions[target], randn(T, B, WIDTH))
+        use(lambda x: fast.sequence_loss(x, targets), randn(T, B, WIDTH))
 
 
 class Subclass(nn.GRU):

@@ -1,4 +1,4 @@
-"""Second derivatives and batched gradients, which are recomputed through PyTorch."""
+"""Second derivatives, forward mode, batched gradients and torch.func, on the kernels."""
 
 import contextlib
 
@@ -61,6 +61,64 @@ def test_our_own_dropout_keeps_its_masks(packed, batch_first):
     score, leaves = sum(t.sin().sum() for t in tensors(module(given))), [x, *module.parameters()]
     fused = torch.autograd.grad(score, leaves, retain_graph=True)
     assert_close(torch.autograd.grad(score, leaves, create_graph=True), fused)
+
+
+OPTIONS = [
+    ("lstm", {"layer_norm": True, "zoneout": 0.3, "dropout": 0.3, "bidirectional": True}),
+    ("lstm-projected", {"peepholes": True, "recurrent_dropout": 0.3, "reverse": True}),
+    ("lstm", {"activation": "softsign", "gate_activation": "hard_sigmoid", "bias": False}),
+    ("gru", {"reset_after": False, "recurrent_dropout": 0.3, "bidirectional": True}),
+    ("gru", {"layer_norm": True, "batch_first": True, "activation": "sigmoid"}),
+    ("relu", {"zoneout": 0.3}),
+]
+
+
+@pytest.mark.parametrize(("cell", "options"), OPTIONS)
+@pytest.mark.parametrize("padding", ["lengths", "mask"])
+def test_every_option_has_tangents_and_second_derivatives(cell, options, padding):
+    module = build(cell, **options).train(padding == "mask")
+    (x, state), names = random_input(module), [name for name, _ in module.named_parameters()]
+    keywords = {"reset": torch.rand(x.shape[:2]) < 0.3, "return_cells": "lstm" in cell}
+    if padding == "mask":
+        keywords["mask"] = torch.rand(x.shape[:2]) < 0.7
+    else:
+        keywords |= {"lengths": [2, T, 0], "return_sequences": False}
+    count = len(tensors(state))
+
+    def function(x, *rest):
+        torch.manual_seed(2)
+        arguments = x, rest[:count] if count > 1 else rest[0]
+        params = dict(zip(names, rest[count:], strict=True))
+        return tuple(tensors(torch.func.functional_call(module, params, arguments, keywords)))
+
+    leaves = (
+        x,
+        *tensors(state),
+        *(torch.randn_like(p).div(3).requires_grad_() for p in module.parameters()),
+    )
+    assert gradcheck(function, leaves, fast_mode=True, check_forward_ad=True)
+    assert gradgradcheck(function, leaves, fast_mode=True, check_fwd_over_rev=True)
+
+
+def test_vmap_folds_inputs_into_the_batch_and_takes_parameters_in_turn():
+    module, xs = build("gru", bidirectional=True), randn(4, T, B, WIDTH)
+    with torch.profiler.profile() as profile:
+        mapped = torch.vmap(lambda x: module(x, lengths=[2, T, 3])[0])(xs)
+    assert sum(event.name == "fastrnn::scan" for event in profile.events()) == 4  # its sweeps
+    expected = torch.stack([module(x, lengths=[2, T, 3])[0] for x in xs])
+    assert_close(
+        *(
+            [y, torch.autograd.grad(y.sin().sum(), [xs, *module.parameters()])]
+            for y in (mapped, expected)
+        )
+    )
+
+    def call(params):
+        return torch.func.functional_call(module, params, xs[0])[0]
+
+    stacked = {name: torch.stack([p, -p]) for name, p in module.named_parameters()}
+    each = [call({name: p[i] for name, p in stacked.items()}) for i in range(2)]
+    assert_close(torch.vmap(call)(stacked), torch.stack(each))
 
 
 @each_cell
@@ -127,5 +185,5 @@ def test_pytorchs_own_samples(name):
         with switched_on():
             assert_close(function(), expected)
             assert gradcheck(function, leaves, fast_mode=True, check_batched_grad=True)
-            if index % 3 == 0:  # the batched gradients above take the same way, through PyTorch
+            if index % 3 == 0:  # the batched gradients above take the same way
                 assert gradgradcheck(function, leaves, fast_mode=True)

@@ -216,9 +216,9 @@ def test_the_rest_runs_on_pytorchs_code(use, reason):
 
 @pytest.mark.parametrize("use", [use for use, _ in NOT_FOR_THE_KERNELS])
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_our_own_modules_fall_back_too(use, batch_first):
+def test_our_own_modules_take_the_rest_too(use, batch_first):
     module, x = build("gru", batch_first=batch_first), randn(T, B, WIDTH)
-    assert_same(use(module, x), use(original(module), x))
+    assert_close(use(module, x), use(original(module), x))
     with FlopCounterMode(display=False):
         assert module(x)[0].is_contiguous()
 

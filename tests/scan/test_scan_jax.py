@@ -14,8 +14,27 @@ import fastrnn.jax
 from random_steps import RandomStep
 
 OPS = types.SimpleNamespace(
-    **{name: getattr(jnp, name) for name in "tanh exp log sqrt log1p expm1 clip where maximum minimum concatenate einsum".split()},
-    **{name: getattr(jax.nn, name) for name in ("sigmoid", "relu", "elu", "gelu", "silu", "softplus")},
+    **{
+        name: getattr(jnp, name)
+        for name in [
+            "tanh",
+            "exp",
+            "log",
+            "sqrt",
+            "log1p",
+            "expm1",
+            "clip",
+            "where",
+            "maximum",
+            "minimum",
+            "concatenate",
+            "einsum",
+        ]
+    },
+    **{
+        name: getattr(jax.nn, name)
+        for name in ("sigmoid", "relu", "elu", "gelu", "silu", "softplus")
+    },
     detach=jax.lax.stop_gradient,
     layer_norm=lambda a: jax.nn.standardize(a, epsilon=0.01),
     rms_norm=lambda a: a * jax.lax.rsqrt(jnp.mean(a**2, -1, keepdims=True) + 0.01),
@@ -35,7 +54,9 @@ def total(tree):
 
 def assert_same(function, *arguments):
     """`function(scan, ...)` with either scan."""
-    found, expected = (jax.jit(functools.partial(function, scan))(*arguments) for scan in (fused, jax.lax.scan))
+    found, expected = (
+        jax.jit(functools.partial(function, scan))(*arguments) for scan in (fused, jax.lax.scan)
+    )
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     scale = max(1, *(np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(expected)))
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
@@ -47,11 +68,20 @@ def check(seed):
 
     def run(scan, arrays):
         xs, constant, states, params = arrays
-        return scan(lambda state, x: step(OPS, params, x, state, constant)[::-1], states, xs, reverse=bool(seed % 2))
+        return scan(
+            lambda state, x: step(OPS, params, x, state, constant)[::-1],
+            states,
+            xs,
+            reverse=bool(seed % 2),
+        )
 
     def with_derivatives(scan, arrays):
         gradient = jax.grad(lambda arrays: total(run(scan, arrays)))
-        second = jax.grad(lambda arrays: total(gradient(arrays)))(arrays) if seed % 3 else jax.jvp(gradient, [arrays], [arrays])
+        second = (
+            jax.grad(lambda arrays: total(gradient(arrays)))(arrays)
+            if seed % 3
+            else jax.jvp(gradient, [arrays], [arrays])
+        )
         return run(scan, arrays), gradient(arrays), second
 
     assert_same(with_derivatives, step.arrays())
@@ -97,7 +127,10 @@ def test_the_cells_of_flax(name):
     def loss(params, scan):
         return total(scan(functools.partial(cell.apply, params), carry, xs))
 
-    assert_same(lambda scan, params: jax.value_and_grad(loss)(params, scan), cell.init(jax.random.key(1), carry, xs[0]))
+    assert_same(
+        lambda scan, params: jax.value_and_grad(loss)(params, scan),
+        cell.init(jax.random.key(1), carry, xs[0]),
+    )
 
 
 def test_trees_flags_and_a_scan_without_inputs():
@@ -108,7 +141,11 @@ def test_trees_flags_and_a_scan_without_inputs():
             return {"h": h, "sum": carry["sum"] + h.sum(1)}, (h > 0, None, h[:, :2], jnp.ones(4))
 
         first = scan(step, {"h": h, "sum": h[:, 0]}, {"x": xs, "done": xs[..., 0] > 0.3})
-        return first, scan(lambda h, _: (jnp.tanh(h @ w), None), h, None, 5), scan(lambda c, x: (c * x, c), 1.0, xs[:, 0, 0])
+        return (
+            first,
+            scan(lambda h, _: (jnp.tanh(h @ w), None), h, None, 5),
+            scan(lambda c, x: (c * x, c), 1.0, xs[:, 0, 0]),
+        )
 
     assert_same(run, *normal((3, 3), (4, 3), (6, 4, 3)))
 
@@ -118,15 +155,22 @@ def test_trees_flags_and_a_scan_without_inputs():
     [
         lambda f: jax.hessian(lambda w, h, xs: total(f(w, h, xs)), (0, 1)),
         lambda f: jax.jacfwd(f, (0, 1, 2)),
-        lambda f: jax.grad(lambda *a: total(jax.grad(lambda *a: total(jax.grad(lambda *a: total(f(*a)))(*a)))(*a))),
+        lambda f: jax.grad(
+            lambda *a: total(jax.grad(lambda *a: total(jax.grad(lambda *a: total(f(*a)))(*a)))(*a))
+        ),
         lambda f: jax.grad(lambda *a: total(jax.jvp(f, a, a)), (0, 2)),
-        lambda f: lambda w, h, xs: jax.vmap(jax.grad(lambda *a: total(f(*a))), (None, 0, 1))(w, h, xs),
+        lambda f: (
+            lambda w, h, xs: jax.vmap(jax.grad(lambda *a: total(f(*a))), (None, 0, 1))(w, h, xs)
+        ),
         lambda f: jax.grad(lambda *a: total(jax.checkpoint(f)(*a))),
     ],
     ids=["hessian", "jacfwd", "third", "reverse over forward", "per example", "checkpoint"],
 )
 def test_transforms(transform):
-    assert_same(lambda scan, *a: transform(functools.partial(elman, scan))(*a), *normal((3, 3), (2, 3), (4, 2, 3)))
+    assert_same(
+        lambda scan, *a: transform(functools.partial(elman, scan))(*a),
+        *normal((3, 3), (2, 3), (4, 2, 3)),
+    )
 
 
 @jax.custom_vjp

@@ -13,7 +13,25 @@ from random_steps import RandomStep
 from torch_device import opened
 
 OPS = types.SimpleNamespace(
-    **{name: getattr(torch, name) for name in "tanh sigmoid exp log sqrt log1p expm1 clip detach where maximum minimum concatenate einsum".split()},
+    **{
+        name: getattr(torch, name)
+        for name in [
+            "tanh",
+            "sigmoid",
+            "exp",
+            "log",
+            "sqrt",
+            "log1p",
+            "expm1",
+            "clip",
+            "detach",
+            "where",
+            "maximum",
+            "minimum",
+            "concatenate",
+            "einsum",
+        ]
+    },
     **{name: getattr(F, name) for name in ("relu", "elu", "gelu", "silu", "softplus")},
     layer_norm=lambda a: F.layer_norm(a, a.shape[-1:], eps=0.01),
     rms_norm=lambda a: F.rms_norm(a, a.shape[-1:], eps=0.01),
@@ -49,11 +67,15 @@ def derivatives(results, leaves, order):
     return [part.detach() for part in found]
 
 
-def check(seed, put=lambda tensor: tensor, running=torch.enable_grad, dtype=torch.float64, strict=True):
+def check(
+    seed, put=lambda tensor: tensor, running=torch.enable_grad, dtype=torch.float64, strict=True
+):
     step, generator = RandomStep(seed), torch.Generator().manual_seed(seed)
     reverse, batch_first, has_reset = (torch.rand(3, generator=generator) < 0.5).tolist()
     grid = step.steps, step.batch
-    live, reset = torch.rand(2, *grid, generator=generator) < torch.tensor([[[0.7]], [[0.3 * has_reset]]])
+    live, reset = torch.rand(2, *grid, generator=generator) < torch.tensor(
+        [[[0.7]], [[0.3 * has_reset]]]
+    )
     lengths = live.sum(0)
     options = {"reset": reset} if has_reset else {}
     if seed % 3 == 0:
@@ -66,7 +88,10 @@ def check(seed, put=lambda tensor: tensor, running=torch.enable_grad, dtype=torc
 
     def run(put, fused):
         xs, constant, states, params = step.arrays()
-        leaves = [put(torch.tensor(a, dtype=dtype)).requires_grad_() for a in (xs, constant, *states, *params)]
+        leaves = [
+            put(torch.tensor(a, dtype=dtype)).requires_grad_()
+            for a in (xs, constant, *states, *params)
+        ]
         xs, constant, *rest = leaves
         states, params = rest[: len(states)], rest[len(states) :]
 

@@ -49,7 +49,10 @@ class RandomStep:
         rng = np.random.default_rng(self.seed)
         rows = [(self.batch, width) for width in (self.constant, *self.states)]
         data = [rng.normal(size=shape) for shape in [(self.steps, self.batch, self.inputs), *rows]]
-        params = [rng.normal(size=shape) / np.sqrt(shape[0] if len(shape) > 1 else 2) for shape in self.shapes]
+        params = [
+            rng.normal(size=shape) / np.sqrt(shape[0] if len(shape) > 1 else 2)
+            for shape in self.shapes
+        ]
         return data[0], data[1], data[2:], params
 
     def __call__(self, ops, params, x, states, constant):
@@ -79,13 +82,17 @@ class RandomStep:
             if kind < 2:
                 a = list(UNARY.values())[rng.integers(len(UNARY))](ops, a)
             elif kind < 5:
-                other = param(width) if kind == 2 else resized(pick(pool), width if kind == 3 else 1)
+                other = (
+                    param(width) if kind == 2 else resized(pick(pool), width if kind == 3 else 1)
+                )
                 a = list(BINARY.values())[rng.integers(len(BINARY))](ops, a, other)
             elif kind == 5:
                 a = ops.concatenate([a, pick(pool)], 1)
             elif kind == 6 and width % 2 == 0:
                 heads = a.reshape(self.batch, 2, width // 2)
-                a = ops.einsum("bki,iko->bko", heads, param(width // 2, 2, 3)).reshape(self.batch, 6)
+                a = ops.einsum("bki,iko->bko", heads, param(width // 2, 2, 3)).reshape(
+                    self.batch, 6
+                )
             else:
                 a = resized(a, int(rng.integers(1, 30))) * param()
             pool.append(a)

@@ -78,13 +78,15 @@ class LossStages {
     if (c_.is_mean()) sum_by_result(nullptr, totals_ = call.take<double>(c_.results()));
   }
 
-  void score(Positions positions, Sequence logits, Sequence dlogits, bool numbered) const {
+  void score(Positions positions, Sequence logits, Sequence dlogits, bool numbered,
+             const Stored* bias = nullptr) const {
     const SoftmaxPlan plan = plan_softmax(c_.classes * sizeof(Stored), Softmax<Stored>::kMaxThreads,
                                           bool(dlogits), call_.machine());
     launch(call_,
            Launch{ceil_div(positions.count, plan.threads / plan.team), plan.threads,
                   plan.shared_bytes},
-           Softmax<Stored, Grad>{plan, c_, positions, logits, dlogits, numbered, totals_, losses_});
+           Softmax<Stored, Grad>{plan, c_, positions, logits, dlogits, numbered, totals_, losses_,
+                                 bias});
   }
 
   void reduce(void* loss) const {
@@ -115,10 +117,10 @@ void run_loss(Call& call, const LossProblem& problem) {
   stages.reduce(problem.loss);
 }
 
-// Copies a chunk's rows of x, as zeros where they are not live, and starts its logits at the bias.
+// Copies a chunk's rows of x, as zeros where they are not live.
 template <class T, class Operand>
-void start_chunk(const Call& call, const LinearLossProblem& p, Positions chunk, Operand* x,
-                 Index x_stride, T* logits, Index stride) {
+void read_x(const Call& call, const LinearLossProblem& p, Positions chunk, Operand* x,
+            Index x_stride) {
   const Criterion c = p.criterion;
   const Sequence source = p.x;
   const Index width = p.width;
@@ -127,10 +129,6 @@ void start_chunk(const Call& call, const LinearLossProblem& p, Positions chunk, 
     const bool live = Weighting::of(c, at).weight != 0;
     narrow(live ? source.at<T>(at.row, at.step)[column] : 0, x[i * x_stride + column]);
   });
-  const T* bias = static_cast<const T*>(p.bias);
-  if (!bias) return;
-  for_each(call, chunk.count, c.classes,
-           [=] FASTRNN_LAMBDA(Index i, int j) { logits[i * stride + j] = bias[j]; });
 }
 
 // Writes a chunk's rows of dx, or zeros without `values`.
@@ -188,16 +186,18 @@ void run_linear_loss(Call& call, const LinearLossProblem& p,
   const Matrix weight =
       kRounds ? rounded_weight(call, p, x_stride) : Matrix{p.weight, width, p.dtype};
   const Matrix inputs{x, x_stride, operand_type}, grads{dlogits, stride, operand_type};
+  T* bias = p.bias ? call.take<T>(classes) : nullptr;  // aligned
+  copy_dense<T>(call, Dense{bias, p.dtype}, Dense{const_cast<void*>(p.bias), p.dtype}, classes);
   const ColumnSums<T> sums(call, most, classes);
   const Blas blas(call, p.precision);
 
   for (Index first = 0; first < count; first += most) {
     const Positions chunk{list, first, smaller(most, count - first)};
-    start_chunk(call, p, chunk, x, x_stride, logits, stride);
+    read_x<T>(call, p, chunk, x, x_stride);
     blas.multiply(chunk.count, classes, width, inputs, weight.transposed(),
-                  Matrix{logits, stride, p.dtype}, p.bias != nullptr);
+                  Matrix{logits, stride, p.dtype});
     stages.score(chunk, Sequence{logits, stride},
-                 Sequence{p.needs_grad() ? dlogits : nullptr, stride}, true);
+                 Sequence{p.needs_grad() ? dlogits : nullptr, stride}, true, bias);
     if (p.dweight) {
       blas.multiply(classes, width, chunk.count, grads.transposed(), inputs,
                     Matrix{p.dweight, width, p.dtype}, first > 0);

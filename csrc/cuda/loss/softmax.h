@@ -90,6 +90,7 @@ struct Softmax {
   using Logits = Vector<Stored>;
   static constexpr int kMaxThreads = sizeof(T) == 4 ? 1024 : 512;  // doubles need more registers
   static constexpr int kWidth = Logits::kSize, kInFlight = 4;
+  static constexpr bool kMayHaveBias = std::is_same_v<Stored, T>;
 
   SoftmaxPlan plan;
   Criterion criterion;
@@ -98,19 +99,42 @@ struct Softmax {
   bool numbered;             // whether their rows go by a position's number, not its row and step
   const double* totals;      // [results]: the weight that each received, for a mean
   double* losses;            // [B,T]: each live position's share of its result
+  const Stored* bias;        // if given, it is added to rows that are aligned as it is
 
   // A row as aligned packets, and the few elements before and after them.
   struct Row {
-    const Stored* x;
+    const Stored *x, *bias;
     int head, packets, edges;
 
-    FASTRNN_DEVICE Row(const Stored* x, int classes) : x(x) {
+    FASTRNN_DEVICE Row(const Stored* x, const Stored* bias, int classes) : x(x), bias(bias) {
       head = int(smaller(classes, -reinterpret_cast<std::uintptr_t>(x) % 16 / sizeof(Stored)));
       packets = (classes - head) / kWidth;
       edges = classes - packets * kWidth;
     }
     FASTRNN_DEVICE int edge(int i) const { return i < head ? i : i + packets * kWidth; }
+
+    FASTRNN_DEVICE Stored at(Index i) const {
+      if constexpr (kMayHaveBias)
+        return bias ? x[i] + bias[i] : x[i];
+      else
+        return x[i];
+    }
+
     FASTRNN_DEVICE Words load(int i) const { return reinterpret_cast<const Words*>(x + head)[i]; }
+
+    // Apart from the load, so that several of those can be in flight.
+    FASTRNN_DEVICE Words biased(const Words& loaded, int i) const {
+      if constexpr (kMayHaveBias) {
+        if (bias) {
+          auto sums = bits_as<Logits>(loaded);
+          const auto terms = bits_as<Logits>(Words(reinterpret_cast<const Words*>(bias)[i]));
+          FASTRNN_UNROLL
+          for (int k = 0; k < kWidth; ++k) sums[k] += terms[k];
+          return bits_as<Words>(sums);
+        }
+      }
+      return loaded;
+    }
   };
 
   FASTRNN_DEVICE void operator()() const {
@@ -120,13 +144,13 @@ struct Softmax {
     const Position at = exists ? positions.at(criterion, number) : Position{};
     const Weighting weighting = exists ? Weighting::of(criterion, at) : Weighting{};
     const Index place = numbered ? number : at.row;
-    const Row row(logits.at<Stored>(place, at.step), int(criterion.classes));
+    const Row row(logits.at<Stored>(place, at.step), bias, int(criterion.classes));
 
     const bool reads = weighting.weight != 0 && weighting.valid;
     Summary<T> summary;
     if (reads) {
       // Merging passes it through every thread, so none can overwrite it before it is read.
-      const T picked = member == 0 ? widen(row.x[weighting.target]) : 0;
+      const T picked = member == 0 ? widen(row.at(weighting.target)) : 0;
       summary = summarise(row, member);
       summary.picked = picked;
     }
@@ -166,13 +190,14 @@ struct Softmax {
       FASTRNN_UNROLL
       for (int k = 0; k < kInFlight; ++k) {
         if ((first + k) * plan.team + member >= row.packets) continue;
+        loaded[k] = row.biased(loaded[k], (first + k) * plan.team + member);
         if (first + k < plan.cached) cache(first + k) = loaded[k];
         summary.add(bits_as<Logits>(loaded[k]).values);
       }
     }
     FASTRNN_NO_UNROLL
     for (int i = member; i < row.edges; i += plan.team) {
-      const Stored single[] = {row.x[row.edge(i)]};
+      const Stored single[] = {row.at(row.edge(i))};
       summary.add(single);
     }
     return summary;
@@ -211,7 +236,8 @@ struct Softmax {
 
     for (int slot = (row.packets - member + plan.team - 1) / plan.team - 1; slot >= 0; --slot) {
       const int i = slot * plan.team + member, first = row.head + i * kWidth;
-      const auto given = bits_as<Logits>(slot < plan.cached ? Words(cache(slot)) : row.load(i));
+      const auto given =
+          bits_as<Logits>(slot < plan.cached ? Words(cache(slot)) : row.biased(row.load(i), i));
       Grads packet;
       FASTRNN_UNROLL
       for (int k = 0; k < kWidth; ++k) gradient(given[k], target - first == k, packet[k]);
@@ -223,7 +249,7 @@ struct Softmax {
       }
     }
     for (int i = member; i < row.edges; i += plan.team) {
-      gradient(row.x[row.edge(i)], row.edge(i) == target, out[row.edge(i)]);
+      gradient(row.at(row.edge(i)), row.edge(i) == target, out[row.edge(i)]);
     }
   }
 };

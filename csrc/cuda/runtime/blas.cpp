@@ -51,6 +51,18 @@ int narrow(Index size) {
   return int(size);
 }
 
+constexpr Index kVector = 8, kLongSide = 256;  // in elements
+constexpr double kLargeProduct = 1 << 26;
+
+bool is_aligned(const Matrix& matrix) { return matrix.stride * size_of(matrix.dtype) % 16 == 0; }
+
+Matrix from(Matrix matrix, Index row, Index column) {
+  const Index skipped =
+      matrix.is_transposed ? column * matrix.stride + row : row * matrix.stride + column;
+  matrix.data = static_cast<const char*>(matrix.data) + skipped * size_of(matrix.dtype);
+  return matrix;
+}
+
 int type_of(const Matrix& matrix) {
   if (is_half(matrix.dtype))
     return matrix.dtype == DType::kFloat16 ? cublas::kReal16 : cublas::kRealBf16;
@@ -99,6 +111,26 @@ Blas::~Blas() {
 void Blas::multiply(Index m, Index n, Index k, Matrix a, Matrix b, Matrix c,
                     bool accumulate) const {
   if (m == 0 || n == 0) return;
+  // Tensor cores run several times faster on whole vectors, so a few odd lines go by themselves.
+  const bool is_large = double(m) * n * k >= kLargeProduct && a.dtype != DType::kFloat64;
+  const auto whole = [&](Index size, bool lies_along_rows) {
+    const bool splits = is_large && lies_along_rows && size > kLongSide && is_aligned(a) &&
+                        is_aligned(b) && is_aligned(c);
+    return splits ? size / kVector * kVector : size;
+  };
+  if (const Index rows = whole(m, a.is_transposed); rows < m) {
+    multiply(rows, n, k, a, b, c, accumulate);
+    return multiply(m - rows, n, k, from(a, rows, 0), b, from(c, rows, 0), accumulate);
+  }
+  if (const Index columns = whole(n, true); columns < n) {
+    multiply(m, columns, k, a, b, c, accumulate);
+    return multiply(m, n - columns, k, a, from(b, 0, columns), from(c, 0, columns), accumulate);
+  }
+  if (const Index depth = whole(k, !is_half(c.dtype) && (!a.is_transposed || b.is_transposed));
+      depth < k) {
+    multiply(m, n, depth, a, b, c, accumulate);
+    return multiply(m, n, k - depth, from(a, 0, depth), from(b, depth, 0), c, true);
+  }
   static constexpr float kFloats[] = {0, 1};
   static constexpr double kDoubles[] = {0, 1};
   const auto scalar = [&](int value) -> const void* {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._call import Call
+from ._backend import backend_of
 from ._dispatch import is_eager
 
 type State = Tensor | Sequence[Tensor]
@@ -98,20 +99,23 @@ class Loop:
             if (tensor := getattr(call, name)) is not None:
                 if tensor.shape != shape:
                     raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+                if tensor.is_cpu and is_eager(tensor):
+                    self._check_values(name, tensor)
                 tensor = tensor.to(self.xs.device)
                 tensor = tensor if name == "lengths" else tensor.bool().movedim(self._axis, 0)
             found.append(tensor)
-        lengths: Any = call.lengths
-        if (
-            lengths is not None
-            and lengths.is_cpu
-            and is_eager(lengths)
-            and ((lengths < 0) | (lengths > self.length)).any()
-        ):
-            raise ValueError(
-                f"lengths must lie between 0 and the {self.length} steps, got {lengths.tolist()}"
-            )
         return found
+
+    def _check_values(self, name: str, tensor: Tensor) -> None:
+        host = backend_of(tensor.device)
+        if name != "lengths":
+            host.booleans(name, tensor)
+        elif wrong := [
+            n for n in host.integers(name, tensor).tolist() if not 0 <= n <= self.length
+        ]:
+            raise ValueError(
+                f"lengths must lie between 0 and the {self.length} steps, got {wrong[0]}"
+            )
 
 
 def _where(rows: Tensor, chosen: Tensor | int, otherwise: Tensor | int) -> Tensor:

@@ -22,7 +22,7 @@ def forward(
     """`Passes.forward`'s results."""
     layer, dtype = passes.description, working_type(passes.dtype)
     if passes.single_step:
-        x = x.unsqueeze(not layer.time_major)
+        x = x.unsqueeze(int(not layer.time_major))
         h, c = (part if part is None else part[None] for part in (h, c))
     batch = x.shape[layer.time_major] if call.batch_sizes is None else int(call.batch_sizes[0])
     leading = layer.num_layers * (1 + layer.bidirectional), batch
