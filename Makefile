@@ -108,7 +108,7 @@ build/cupy: | $(BIN)/python
 
 check-libraries: $(EITHER_STAMP)
 	$(BIN)/pip install --quiet -r tests/libraries/requirements.txt
-	$(BIN)/pytest -q -m libraries -rP tests/libraries
+	$(BIN)/pytest -q -m libraries -rP tests/libraries tests/scan
 
 gpu-check: PYTHON = python3
 gpu-check:

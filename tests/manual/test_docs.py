@@ -27,7 +27,15 @@ def code_blocks(page):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/api.md", "docs/frameworks.md", "docs/jax.md"]
+    "page",
+    [
+        "README.md",
+        "docs/guide.md",
+        "docs/api.md",
+        "docs/frameworks.md",
+        "docs/jax.md",
+        "docs/scan.md",
+    ],
 )
 def test_the_code_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -51,6 +51,10 @@ def test_with_equinox():
     assert run("with_equinox", result="accuracy")[1] > 0.99
 
 
+def test_custom_cells():
+    assert run("custom_cells", "--epochs", "1", result="least_explained")[1] > 0.6
+
+
 @pytest.mark.parametrize("cell", ["rnn", "lstm", "gru"])
 def test_basics(cell):
     output, largest = run("basics", "--cell", cell, result="largest_output_in_padding")

@@ -19,6 +19,7 @@ QUICK = [
     "tests/runtime/test_sanitizers.py",
     "tests/runtime/test_extension.py",
     "tests/kernels/test_properties.py",
+    "tests/scan/test_listing.py",
     "tests/runtime/test_threads.py::test_the_thread_count_may_change_during_calls",
     "tests/runtime/test_threads.py::test_a_forked_child_gets_the_same_result",
 ]
@@ -26,6 +27,7 @@ TOPICS = {
     "runtime": ["sanitizers", "extension", "threads"],
     "kernels": ["properties", "bf16", "layers", "losses", "options", "padding"],
     "api": ["calls", "errors"],
+    "scan": ["listing", "scan_random"],
     "gpu": ["cuda_calls", "cuda_routes"],
 }
 FULL = ["--hypothesis-profile=medium"]

@@ -118,6 +118,7 @@ def test_the_cells_of_equinox_under_vmap(name):
     assert_same(lambda scan, cell: jax.value_and_grad(loss)(cell, scan), cell)
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("name", ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "MGUCell"])
 def test_the_cells_of_flax(name):
     cell = getattr(pytest.importorskip("flax.linen"), name)(5, param_dtype=jnp.float64)

@@ -3,9 +3,10 @@
 The extension runs a layer's own program on nodes, so no mathematics stands here.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _cpu
 from .._description import Description
@@ -75,45 +76,84 @@ def _step_of(
     return Step.of(x, graph.join(next[: 1 + cells]), next), rows
 
 
-def run_layers(
-    xp: Any,
-    run: Callable[[Sweep, Operands], Sequence[Array]],
-    description: Description,
-    x: Array,
-    states: Sequence[Array],
-    params: Sequence[Array],
-    *,
-    training: bool,
-    return_sequences: bool,
-    return_cells: bool,
-    precision: str,
-) -> list[Array]:
-    """y, each state and perhaps the cells."""
-    directions = 1 + description.bidirectional
-    each, width = len(params) // description.num_layers // directions, states[0].shape[-1]
-    finals: list[Sequence[Array]] = []
+class Arguments(NamedTuple):
+    """Of a stack. Among tangents, those that do not move are None."""
 
-    def joined(parts: Sequence[Array], axis: int = -1) -> Array:
-        return parts[0] if len(parts) == 1 else xp.concatenate(list(parts), axis)
+    x: Array
+    states: Sequence[Array]
+    params: Sequence[Array]
 
-    for layer in range(description.num_layers):
-        cells, outputs = return_cells and layer + 1 == description.num_layers, []
-        for direction in range(directions):
-            index = layer * directions + direction
-            own = params[index * each : (index + 1) * each]
-            step, rows = _step_of(description, layer, direction, training, cells)
-            operands = {"x": own[0].T[x] if description.tokens and not layer else x}
-            operands |= {
-                leaf.detail: state[index : index + 1]
-                for leaf, state in zip(step.states, states, strict=True)
-            }
-            for name, (param, part) in rows.items():
-                is_whole = part.stop - part.start == len(own[param])
-                operands[name] = own[param] if is_whole else own[param][part]
-            reverse = description.reverse or direction == 1
-            y, *final = run(Sweep(step, description.time_major, reverse, precision), operands)
-            outputs.append((y[..., :width], y[..., width:]) if cells else (y,))
-            finals.append(final)
-        x, *others = map(joined, zip(*outputs, strict=True))
-    y = x if return_sequences else joined([final[0][0] for final in finals[-directions:]])
-    return [y, *(joined(parts, 0) for parts in zip(*finals, strict=True)), *others]
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    xp: Any
+    run: Callable[[Sweep, Operands], Sequence[Array]]
+    description: Description
+    precision: str
+    training: bool
+    return_sequences: bool
+    return_cells: bool
+
+    def __call__(self, *both: Arguments) -> list[list[Array]]:
+        """y, each state and perhaps the cells; and their tangents, if the arguments' follow."""
+        layers, directions = self.description.num_layers, 1 + self.description.bidirectional
+        found: list[list[Sequence[Array]]] = [[] for _ in both]  # each sweep's results
+        for layer in range(layers):
+            for direction in range(directions):
+                for own, results in zip(found, self._sweep(layer, direction, both), strict=True):
+                    own.append(results)
+            if layer + 1 < layers:
+                xs = (self._joined([y for y, *_ in own[-directions:]]) for own in found)
+                both = tuple(own._replace(x=x) for own, x in zip(both, xs, strict=True))
+        return [self._results(own, own[-directions:]) for own in found]
+
+    def _sweep(
+        self, layer: int, direction: int, both: Sequence[Arguments]
+    ) -> Sequence[Sequence[Array]]:
+        description = self.description
+        cells = self.return_cells and layer + 1 == description.num_layers
+        step, rows = _step_of(description, layer, direction, self.training, cells)
+        sweep = Sweep(
+            step, description.time_major, description.reverse or direction == 1, self.precision
+        )
+        directions = 1 + description.bidirectional
+        index, each = (
+            layer * directions + direction,
+            len(both[0].params) // description.num_layers // directions,
+        )
+
+        def operands(x: Array, states: Sequence[Array], params: Sequence[Array]) -> Operands:
+            params = params[index * each : (index + 1) * each]
+            if description.tokens and not layer:
+                x = None if params[0] is None else params[0].T[both[0].x]
+            named = {"x": x} | {name: _part(params[i], part) for name, (i, part) in rows.items()}
+            for name, state in zip(sweep.state_names, states, strict=True):
+                named[name] = _part(state, slice(index, index + 1))
+            return {name: array for name, array in named.items() if array is not None}
+
+        if len(both) == 1:
+            return [self.run(sweep, operands(*both[0]))]
+        return sweep.halves(
+            self.run(*sweep.with_tangents(self.xp, *(operands(*own) for own in both)))
+        )
+
+    def _results(
+        self, sweeps: Sequence[Sequence[Array]], top: Sequence[Sequence[Array]]
+    ) -> list[Array]:
+        ys, hs, *_ = zip(*top, strict=True)
+        width, cells = hs[0].shape[-1], []
+        if self.return_cells:
+            ys, cells = (
+                tuple(y[..., :width] for y in ys),
+                [self._joined([y[..., width:] for y in ys])],
+            )
+        _, *finals = zip(*sweeps, strict=True)
+        y = self._joined(ys if self.return_sequences else [h[0] for h in hs])
+        return [y, *(self._joined(parts, 0) for parts in finals), *cells]
+
+    def _joined(self, parts: Sequence[Array], axis: int = -1) -> Array:
+        return parts[0] if len(parts) == 1 else self.xp.concatenate(list(parts), axis)
+
+
+def _part(array: Array, rows: slice) -> Array:
+    return array if array is None or rows.stop - rows.start == len(array) else array[rows]

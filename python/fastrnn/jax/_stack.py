@@ -10,7 +10,8 @@ from jax import Array
 from .. import _cpu
 from .._call import NativeLayer
 from .._description import Description
-from .._scan.layers import run_layers
+from .._scan.layers import Arguments, Layers
+from .._scan.sweep import Sweep
 from . import _xla
 from ._primitives import Inputs, Names, Plain, jvp_of
 from ._sweeps import Scanned
@@ -60,32 +61,38 @@ class Stack:
         return dict(zip(names, grads, strict=True))
 
     def jvp(self, inputs: Inputs, tangents: Inputs) -> tuple[Sequence[Array], Sequence[Array]]:
-        # Keras's loop can run on any platform, and knows the masks of its gates.
-        return jvp_of(self.plain or self._as_sweeps, inputs, tangents)
-
-    def _as_sweeps(self, inputs: Inputs) -> list[Array]:
-        description, x = self.description, inputs["x"]
-        params = [inputs[name] for name in self.native.param_shapes()]
-        leading = (
+        if self.plain:  # Keras's loop can run on any platform, and knows the masks of its gates
+            return jvp_of(self.plain, inputs, tangents)
+        description, widths = self.description, self.native.state_widths()
+        sweeps, batch = (
             description.num_layers * (1 + description.bidirectional),
-            x.shape[description.time_major],
+            inputs["x"].shape[description.time_major],
         )
-        states = [
-            inputs[name] if name in inputs else jnp.zeros((*leading, width), params[0].dtype)
-            for name, width in self.native.state_widths().items()
-        ]
-        return run_layers(
+        given = {
+            name: jnp.zeros((sweeps, batch, width), description.dtype)
+            for name, width in widths.items()
+        } | dict(inputs)
+
+        def run(sweep: Sweep, operands: Inputs) -> list[Array]:
+            return Scanned(sweep)({**inputs, **operands})
+
+        def arguments(named: Inputs) -> Arguments:
+            states, params = (
+                list(map(named.get, names)) for names in (widths, self.native.param_shapes())
+            )
+            return Arguments(named.get("x"), states, params)
+
+        layers = Layers(
             jnp,
-            lambda sweep, operands: Scanned(sweep)({**inputs, **operands}),
+            run,
             description,
-            x,
-            states,
-            params,
-            training="seed" in inputs,
-            return_sequences=self.return_sequences,
-            return_cells=self.return_cells,
-            precision=description.precision,
+            description.precision,
+            "seed" in inputs,
+            self.return_sequences,
+            self.return_cells,
         )
+        results, derivatives = layers(arguments(given), arguments(tangents))
+        return results, derivatives
 
     def row_axes(self) -> tuple[Mapping[str, int], Sequence[int]]:
         axis, states = int(self.description.time_major), self.native.state_widths()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._call import Call
-from . import _deferred, _private, _recompute
-from ._dispatch import Differentiable, beyond_the_kernels, in_memory
+from . import _deferred, _higher, _private
+from ._dispatch import Differentiable, are_usual, beyond_the_kernels, in_memory
 from ._layer import PLAIN, PLAIN_TAPED, Declined, Layer, Passes, Tensors
 
 
@@ -47,12 +47,17 @@ class Recurrence(Differentiable):
                     f"fastrnn.torch does not support {what} in a compiled graph, "
                     "nor after an input was changed in place"
                 )
-            _, *params, x, h, c = ctx.saved_tensors
+            tape, *params, x, h, c = ctx.saved_tensors
+            inputs = x, h, c, *params
+            if not are_usual(gradients):
+                return None, None, *_higher.backward(passes, call, inputs, gradients, wanted)[0]
+            # A gradient penalty asks only for the input's.
+            wanted = _private.needed_now(ctx, inputs)
             return (
                 None,
                 None,
-                *_recompute.backward(passes, call, (x, h, c, *params), gradients, wanted),
-            )
+                *_higher.Gradients.apply((passes, call, tape, wanted), *inputs, *gradients),
+            )  # type: ignore[no-untyped-call]
         try:
             tape, *params = ctx.saved_tensors[: 1 + count]
         except RuntimeError as error:

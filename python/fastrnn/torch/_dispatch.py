@@ -112,6 +112,14 @@ def beyond_the_kernels(gradients: Sequence[Tensor | None], eager: bool = False) 
     # `once_differentiable` would let a gradient penalty count as a constant, without a word.
     if torch.is_grad_enabled():
         return "double backward (create_graph=True)"
+    return _unusual(gradients, eager)
+
+
+def are_usual(gradients: Sequence[Tensor | None]) -> bool:
+    return not (_private.in_torch_func() or _unusual(gradients, True))
+
+
+def _unusual(gradients: Sequence[Tensor | None], eager: bool) -> str | None:
     for gradient in () if torch.compiler.is_compiling() else gradients:
         if gradient is None:
             continue

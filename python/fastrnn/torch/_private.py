@@ -38,6 +38,7 @@ keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_ke
 destroy: Callable[[torch.library.Library], None] = _find("library.Library._destroy")
 is_forward_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled")
 outside_transforms: Callable[[], Any] = _find("_C._DisableFuncTorch")
+_will_run = _find("_C._will_engine_execute_node")
 _is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
 _enter_vmap, _leave_vmap = (_find(f"_C._vmapmode_{way}crement_nesting") for way in ("in", "de"))
 _add_batch_axis, _remove_batch_axis = _find("_add_batch_dim"), _find("_remove_batch_dim")
@@ -79,6 +80,20 @@ def cuda_stream(ordinal: int) -> int:
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without what it does for torch.func, which is a third of its time."""
     return vars(_function_base)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
+def needed_now(ctx: Any, inputs: Sequence[object]) -> list[bool]:
+    """For a function's last inputs, whether the running backward pass will use their gradients."""
+    count = sum(isinstance(given, Tensor) for given in inputs)
+    edges = iter(ctx.next_functions[-count:])
+
+    def is_used(node: object) -> bool:
+        try:
+            return node is not None and bool(_will_run(node))
+        except RuntimeError:  # it refuses to answer for a leaf that `autograd.grad` asks for
+            return True
+
+    return [isinstance(given, Tensor) and is_used(next(edges)[0]) for given in inputs]
 
 
 def savable(tensor: Tensor | None) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Watches a cell take a step, and writes down what it does.
 
-A record holds no tensor and no address, so equal steps have equal records. Nothing here raises:
-the step that it watches is a real one, of the plain loop.
+A record holds tensors by their slots, the order in which they were met, so equal steps have equal
+records. Nothing here raises: the step that it watches is a real one, of the plain loop.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import _private
-from ._dispatch import are_plain
 
 # What a cell may ask of a tensor. None of them depends on its values.
 _METADATA = frozenset([
@@ -21,6 +20,7 @@ _METADATA = frozenset([
     "layout", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "is_complex", "is_nested",
     "is_contiguous", "type", "result_type", "_set_grad_enabled",
 ])  # fmt: skip
+_PLAIN = Tensor, torch.nn.Parameter
 _LITERALS = frozenset(
     [
         int,
@@ -34,12 +34,6 @@ _LITERALS = frozenset(
         torch.layout,
     ]
 )
-
-
-class Slot(NamedTuple):
-    """A tensor, by the order in which they were met."""
-
-    number: int
 
 
 class Operation(NamedTuple):
@@ -63,9 +57,9 @@ def name_of(function: Any) -> str:
 
 def read(written: Any, tensor: Callable[[int], object]) -> Any:
     """An argument again, with `tensor(slot)` in the place of each tensor."""
-    if type(written) is Slot:
-        return tensor(written.number)
     kind, content = written
+    if kind is Tensor:
+        return tensor(content)
     if kind is float:
         return float.fromhex(content)
     if kind is slice:
@@ -102,7 +96,7 @@ class Recorder(TorchFunctionMode):
         if isinstance(results, tuple | list) and results and isinstance(results[0], Tensor):
             written = (
                 self._written(arguments),
-                self._written(tuple(keywords.items()) if keywords else ()),
+                self._written(tuple(keywords.items())) if keywords else (tuple, ()),
             )
             slots = tuple([self._add(each) for each in results if isinstance(each, Tensor)])
             self._operations.append(Operation(function, *written, slots, _modes() != self._modes))
@@ -119,7 +113,7 @@ class Recorder(TorchFunctionMode):
         self.fault = self.fault or fault
 
     def _add(self, tensor: Tensor) -> int:
-        if not are_plain(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
             self._refuse("uses a sparse or nested tensor, or a subclass")
         self._slots[id(tensor)] = slot = len(self.tensors)
         self.tensors.append(tensor)  # which also keeps its address from being used again
@@ -136,7 +130,7 @@ class Recorder(TorchFunctionMode):
         """With its type, since 1, 1.0 and True are equal."""
         kind = type(value)
         if isinstance(value, Tensor):
-            return Slot(self._slot(value))
+            return Tensor, self._slot(value)
         if kind in _LITERALS:
             return kind, value
         if isinstance(value, tuple | list):

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _options
 from .._call import Call
 from .._description import Description
-from . import _autograd, _private, _recompute, _spec
+from . import _autograd, _higher, _private, _spec
 from ._arguments import FLOATS, HALVES, as_tensor, check_floats
 from ._backend import can_run_on, kind_of
 from ._dispatch import are_plain, is_eager, is_transformed, is_uncaptured, needs_torch_nn
@@ -253,9 +253,8 @@ def _run(
             layer = module._packing.choose(layer, weights, x, h, c)
         y, *state = _autograd.run(layer, call, x, h, c, weights)
     elif transformed:
-        y, *state = _recompute.forward(
-            module._layer(x.device, dtype, rates), call, x, h, c, *weights
-        )
+        layer = module._layer(x.device, dtype, rates)
+        y, *state = map(Tensor.contiguous, _higher.forward(layer, call, (x, h, c, *weights))[0])
     else:
         steps = call.lengths, call.mask, call.reset, call.seed_offset
         settings = module._spec(), rates, sequences, cells, dtype, call.batch_sizes, call.order
