@@ -52,7 +52,7 @@ def test_with_equinox():
 
 
 def test_custom_cells():
-    assert run("custom_cells", "--epochs", "1", result="least_explained")[1] > 0.6
+    assert run("custom_cells", result="least_explained")[1] > 0.7
 
 
 @pytest.mark.parametrize("cell", ["rnn", "lstm", "gru"])

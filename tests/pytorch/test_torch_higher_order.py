@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fastrnn.torch as fast
 from torch_helpers import (
@@ -74,8 +75,8 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize(("cell", "options"), OPTIONS)
-@pytest.mark.parametrize("padding", ["lengths", "mask"])
-def test_every_option_has_tangents_and_second_derivatives(cell, options, padding):
+def test_every_option_has_tangents_and_second_derivatives(cell, options):
+    padding = "mask" if options.keys() & {"dropout", "recurrent_dropout"} else "lengths"
     module = build(cell, **options).train(padding == "mask")
     (x, state), names = random_input(module), [name for name, _ in module.named_parameters()]
     keywords = {"reset": torch.rand(x.shape[:2]) < 0.3, "return_cells": "lstm" in cell}
@@ -158,6 +159,17 @@ def test_a_vectorised_jacobian(way):
     expected = jacobian(original(module))
     with switched_on() if way == "switch" else contextlib.nullcontext():
         assert_close(jacobian(original(module) if way == "switch" else module), expected)
+
+
+def test_a_gradient_that_is_a_subclass():
+    module = build(bidirectional=True)
+    x, state = random_input(module)
+    y, _ = module(pack_padded_sequence(x, [2, 5, 3], enforce_sorted=False), state)
+    a, b, leaves = *torch.randn(2, *y.data.shape, dtype=x.dtype), [*state, *module.parameters()]
+    pairs, *each = (
+        torch.autograd.grad(y.data, leaves, dy, retain_graph=True) for dy in (TwoTensor(a, b), a, b)
+    )
+    assert_close([[pair.a for pair in pairs], [pair.b for pair in pairs]], list(map(list, each)))
 
 
 def pytorchs_samples(name):

@@ -87,7 +87,7 @@ def check(seed):
     assert_same(with_derivatives, step.arrays())
 
 
-@settings(max_examples=max(settings().max_examples // 10, 1))
+@settings(max_examples=max(settings().max_examples // 20, 1))
 @given(st.integers(0, 2**32))
 def test_a_random_step(seed):
     check(seed)

@@ -16,6 +16,10 @@ def absolute(x: Node) -> Node:
     return x * sign(x)
 
 
+def truth(x: Node) -> Node:
+    return 1 - apply("equal", x, 0)
+
+
 def sign(x: Node) -> Node:
     return (x > 0) - (x < 0)
 

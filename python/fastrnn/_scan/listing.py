@@ -241,7 +241,7 @@ def _kept(
     is_forward = set(order).__contains__
     needed = set(walk([*results, *summands], lambda node: () if is_forward(node) else node.args))
     kept: dict[Node, Node] = {}
-    at_hand = set()  # in the backward pass
+    at_hand: set[Node] = set()  # in the backward pass
     for node in order:
         is_cheap = node.op in (*_CHEAP, "take", "spread") or not schedule.flows(node)
         can_repeat = node is step.x or (is_cheap and at_hand.issuperset(node.args))

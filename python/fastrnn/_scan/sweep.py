@@ -38,7 +38,7 @@ class Sweep:
     def options(self, listing: Listing, dtype: str) -> dict[str, object]:
         """The keywords of the extension's Layer. The frameworks guard the parameters."""
         order = {"time_major": self.time_major, "reverse": self.reverse, "guard_params": False}
-        return {"program": listing.text, "dtype": dtype, "precision": self.precision} | order
+        return {"program": listing.text, "dtype": dtype, "precision": self.precision, **order}
 
     def with_tangents(
         self, xp: Any, operands: Operands, tangents: Operands

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, Literal
 
 from .._scan import functions, graph
 from .._scan.graph import Node, Unsupported, apply, select
@@ -71,7 +71,6 @@ def _slice(x: Traced, p: Any) -> Traced:
 
 _MOVES: dict[str, Callable[[Traced, Any], Any]] = {
     "copy": lambda x, p: x,
-    "copy_p": lambda x, p: x,
     "name": lambda x, p: x,
     "reshape": lambda x, p: (x.transpose(p["dimensions"]) if p["dimensions"] else x).reshape(
         p["new_sizes"]
@@ -124,7 +123,9 @@ class Evaluator:
         }
 
         def read(atom: Any) -> Any:
-            return _Known(atom.val, atom.aval.shape) if isinstance(atom, Literal) else values[atom]
+            return (
+                _Known(atom.val, np.shape(atom.val)) if isinstance(atom, Literal) else values[atom]
+            )
 
         for equation in jaxpr.eqns:
             results = self._results(equation, [read(atom) for atom in equation.invars])
@@ -137,7 +138,7 @@ class Evaluator:
         if not isinstance(given, _Known):
             return given  # type: ignore[no-any-return]
         array = given.whole if whole else given.array
-        if not whole and not isinstance(array, jax.Array) and np.size(array) == 1:
+        if not whole and _is_number(array):
             return float(np.asarray(array).item())
         if not any(array is other for other in self.fixed):
             self.fixed.append(array)
@@ -145,7 +146,7 @@ class Evaluator:
             next(i for i, other in enumerate(self.fixed) if other is array), np.shape(array)
         )
 
-    def _results(self, equation: JaxprEqn, arguments: list[Any]) -> Any:
+    def _results(self, equation: Any, arguments: list[Any]) -> Any:
         name, params = equation.primitive.name, equation.params
         if equation.effects:
             raise Unsupported(f"has a side effect ({name})")
@@ -158,34 +159,23 @@ class Evaluator:
 
         result = equation.outvars[0].aval
         may_be_true = name in (*_ON_TRUTHS, *_MOVES, *_JOINS, "convert_element_type")
-        if result.dtype != self.dtype and not (may_be_true and result.dtype == bool):  # type: ignore[attr-defined]
-            raise Unsupported(f"computes in {result.dtype} as well as {self.dtype} ({name})")  # type: ignore[attr-defined]
+        if result.dtype != self.dtype and not (may_be_true and result.dtype == bool):
+            raise Unsupported(f"computes in {result.dtype} as well as {self.dtype} ({name})")
         return self._traced(name, params, arguments, result)
 
-    def _computed(self, equation: JaxprEqn, arguments: list[_Known]) -> list[_Known]:
-        primitive, params, shapes = (
-            equation.primitive,
-            equation.params,
-            [v.aval.shape for v in equation.outvars],
-        )  # type: ignore[attr-defined]
-        first = arguments[0].array if arguments else None
+    def _computed(self, equation: Any, arguments: list[_Known]) -> list[_Known]:
+        primitive, params = equation.primitive, equation.params
+        shapes = [variable.aval.shape for variable in equation.outvars]
+        first: Any = arguments[0].array if arguments else None
         if primitive.name == "broadcast_in_dim":
-            axes = params["broadcast_dimensions"][len(arguments[0].shape) - np.ndim(first) :]
-            return [
-                _Known(_with_axes(first, shapes[0], axes) if np.ndim(first) else first, shapes[0])
-            ]
-        if (
-            primitive.name == "convert_element_type"
-            and not isinstance(first, jax.Array)
-            and np.size(first) == 1
-        ):
-            return [
-                _Known(np.asarray(first).astype(params["new_dtype"]), shapes[0])
-            ]  # it stays a number
-        results = primitive.bind(
-            *(each.whole for each in arguments), **primitive.get_bind_params(params)
-        )
-        results = results if primitive.multiple_results else [results]
+            axes = params["broadcast_dimensions"]
+            results = [_with_axes(first, shapes[0], axes) if np.ndim(first) else first]
+        elif primitive.name == "convert_element_type" and _is_number(first):
+            results = [np.asarray(first).astype(params["new_dtype"])]
+        else:
+            whole = (argument.whole for argument in arguments)
+            found = primitive.bind(*whole, **primitive.get_bind_params(params))
+            results = found if primitive.multiple_results else [found]
         return [_Known(*pair) for pair in zip(results, shapes, strict=True)]
 
     def _traced(self, name: str, params: Any, arguments: list[Any], result: Any) -> Any:
@@ -196,9 +186,7 @@ class Evaluator:
         elif name == "integer_pow":
             function = lambda x: functions.power(x, graph.number(params["y"], 1))  # noqa: E731
         elif name == "convert_element_type":
-            function = (
-                (lambda x: 1 - apply("equal", x, 0)) if result.dtype == bool else (lambda x: x)
-            )
+            function = functions.truth if result.dtype == bool else lambda x: x
         if function and (name != "select_n" or len(arguments) == 3):
             return tracer.pointwise(function, *map(self.value, arguments), shape=result.shape)
         if name in _MOVES:
@@ -225,6 +213,10 @@ class Evaluator:
         return self.tracer.contract(
             self.value(a, True), left, self.value(b, True), right, [*heads[0], *free]
         )
+
+
+def _is_number(array: Any) -> bool:
+    return not isinstance(array, jax.Array) and np.size(array) == 1
 
 
 def _own_rule(called: Any) -> Callable[..., Node]:

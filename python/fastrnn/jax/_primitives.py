@@ -189,7 +189,7 @@ def jvp_of(
     function: Plain, inputs: Inputs, tangents: Inputs
 ) -> tuple[Sequence[Array], Sequence[Array]]:
     of_some, some = _as_function_of(function, dict(inputs), list(tangents))
-    return jax.jvp(of_some, some, list(tangents.values()))  # type: ignore[no-any-return]
+    return jax.jvp(of_some, some, list(tangents.values()))
 
 
 def _plain_backward(plain: Plain, use: Use, *operands: Array) -> list[Array]:

@@ -18,24 +18,12 @@ from ._arguments import FLOATS
 from ._autograd import run
 from ._backend import Cpu, kind_of
 from ._layer import PLAIN, Declined, Layer, Optionals, Tensors
+from ._originals import by_pytorch
 from ._packing import Packing
 from ._spec import TORCH_NONLINEARITIES
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 _EVEN = "-even"  # PyTorch may run packed rows of one length on other code, which gives other types
-
-# By name, the kernels that the switch has replaced. They stay valid after it is turned off.
-originals: dict[str, Any] = {}
-_ANY_KEYS = torch.DispatchKeySet(torch.DispatchKey.CompositeImplicitAutograd)
-
-
-def by_pytorch(name: str, *arguments: object) -> tuple[Tensor, ...]:
-    """The ATen operator of that name, such as "lstm.data", whether or not the switch is on."""
-    if original := originals.get(name):
-        results = original.call_boxed(_ANY_KEYS, *arguments)
-    else:
-        results = getattr(torch, name.partition(".")[0])(*arguments)
-    return results if isinstance(results, tuple) else (results,)
 
 
 def given(

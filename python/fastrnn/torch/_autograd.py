@@ -49,15 +49,12 @@ class Recurrence(Differentiable):
                 )
             tape, *params, x, h, c = ctx.saved_tensors
             inputs = x, h, c, *params
-            if not are_usual(gradients):
+            if passes.single_step or not are_usual(gradients):
                 return None, None, *_higher.backward(passes, call, inputs, gradients, wanted)[0]
             # A gradient penalty asks only for the input's.
             wanted = _private.needed_now(ctx, inputs)
-            return (
-                None,
-                None,
-                *_higher.Gradients.apply((passes, call, tape, wanted), *inputs, *gradients),
-            )  # type: ignore[no-untyped-call]
+            settings = passes, call, tape, wanted
+            return None, None, *_differentiable_backward(settings, *inputs, *gradients)
         try:
             tape, *params = ctx.saved_tensors[: 1 + count]
         except RuntimeError as error:
@@ -98,6 +95,7 @@ def _for_backward(call: Call) -> Call:
     return Call(lengths, mask, reset, batch_sizes, order, *call[5:])
 
 
+_differentiable_backward = _private.quick_apply(_higher.Gradients)
 _apply = _private.quick_apply(Recurrence)
 
 

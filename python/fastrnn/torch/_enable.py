@@ -13,11 +13,11 @@ from torch import Tensor
 from .. import _options, _usage
 from .._switch import Switch
 from . import _aten, _private
-from ._aten import originals
 from ._autograd import quick_step
 from ._backend import Cpu, can_run_on
 from ._dispatch import is_transformed
 from ._layer import Declined, Layer
+from ._originals import originals
 
 CELLS = "lstm", "gru", "rnn_tanh", "rnn_relu"
 OPERATORS = [f"{cell}{form}" for cell in CELLS for form in (".input", ".data", "_cell")]

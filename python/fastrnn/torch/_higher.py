@@ -10,48 +10,45 @@ from torch import Tensor
 
 from .._call import Call
 from .._scan.layers import Arguments, Layers
-from . import _private, _sweeps
+from . import _originals, _private, _sweeps
 from ._arguments import working_type
-from ._dispatch import in_memory, spread
+from ._dispatch import are_plain, in_memory, spread
 from ._layer import Optionals, Passes, Tensors
 
 
-def forward(passes: Passes, call: Any, *both: Sequence[Any]) -> list[Tensors]:
+def forward(passes: Passes, call: Call, *both: Sequence[Any]) -> list[Tensors]:
     """`Passes.forward`'s results from x, h, c and the parameters; and perhaps their tangents'."""
-    layer, dtype = passes.description, working_type(passes.dtype)
-    widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)[: 1 + (layer.cell == "lstm")]
-
-    def arguments(tensors: Sequence[Any]) -> Arguments:
-        x, h, c, *params = (t if t is None else t.to(dtype) for t in tensors)
-        if passes.single_step:
-            x = x if x is None else x.unsqueeze(int(not layer.time_major))
-            h, c = (part if part is None else part[None] for part in (h, c))
-        return Arguments(x, [h, c][: len(widths)], params)
-
-    (x, given, params), *tangents = map(arguments, both)
-    batch = x.shape[layer.time_major] if call.batch_sizes is None else int(call.batch_sizes[0])
-    states = []
-    for state, width in zip(given, widths, strict=True):
-        shape = layer.num_layers * (1 + layer.bidirectional), batch, width
-        if state is not None and state.shape != shape:
-            raise ValueError(f"state must have shape {shape}, got {tuple(state.shape)}")
-        states.append(x.new_zeros(shape) if state is None else state)
-
+    arguments = [_with_states(passes, call, both[0]), *(_widened(passes, own) for own in both[1:])]
     options = passes.precision, call.training, call.return_sequences, call.return_cells
-    layers = Layers(torch, functools.partial(_sweeps.run, call=call), layer, *options)
-    return [
-        [
-            t.to(passes.dtype)
-            for t in ([state[0] for state in own[1:]] if passes.single_step else own)
-        ]
-        for own in layers(Arguments(x, states, params), *tangents)
-    ]
+    layers = Layers(torch, functools.partial(_sweeps.run, call=call), passes.description, *options)
+    return [[result.to(passes.dtype) for result in own] for own in layers(*arguments)]
+
+
+def _widened(passes: Passes, tensors: Sequence[Any]) -> Arguments:
+    x, h, c, *params = (t if t is None else t.to(working_type(passes.dtype)) for t in tensors)
+    return Arguments(x, [h, c][: 1 + (passes.description.cell == "lstm")], params)
+
+
+def _with_states(passes: Passes, call: Any, tensors: Sequence[Any]) -> Arguments:
+    layer, (x, given, params) = passes.description, _widened(passes, tensors)
+    leading: tuple[int, ...] = x.shape[:1]
+    if not passes.single_step:
+        batch = x.shape[layer.time_major] if call.batch_sizes is None else int(call.batch_sizes[0])
+        leading = layer.num_layers * (1 + layer.bidirectional), batch
+    states = []
+    for state, width in zip(
+        given, (layer.proj_size or layer.hidden_size, layer.hidden_size), strict=False
+    ):
+        if state is not None and state.shape != (*leading, width):
+            raise ValueError(f"state must have shape {(*leading, width)}, got {tuple(state.shape)}")
+        states.append(x.new_zeros(*leading, width) if state is None else state)
+    return Arguments(x, states, params)
 
 
 def backward(
     passes: Passes,
     call: Call,
-    inputs: Optionals,
+    inputs: Sequence[Any],
     gradients: Optionals,
     wanted: Sequence[bool],
     tangents: Optionals | None = None,
@@ -65,9 +62,16 @@ def backward(
         # Views of their own: a state has a history, which leads to the same weights again.
         own: list[Any] = [
             t.view_as(t) if is_wanted else t if create_graph or t is None else t.detach()
-            for t, is_wanted in zip(inputs, wanted, strict=True)  # type: ignore[union-attr]
+            for t, is_wanted in zip(inputs, wanted, strict=True)
         ]
-        results = forward(passes, call, own, *[tangents] * (tangents is not None))[-1]
+        if tangents:
+            results = forward(passes, call, own, tangents)[1]
+        elif passes.single_step or not are_plain(*gradients):
+            # One step is too short to repay a sweep, and a subclass must see each operation.
+            with torch.autocast(own[0].device.type, enabled=False):
+                results = _originals.forward(passes, call, *_with_states(passes, call, own))
+        else:
+            results = forward(passes, call, own)[0]
     if not (any(given) and any(wanted)):
         return [None] * len(wanted), results
     found = torch.autograd.grad(

@@ -1,7 +1,7 @@
 """A cell's plain loop, with the layers' padding and resets. It is what `Scan` must equal."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class Loop:
         self.is_padded = any(part is not None for part in (call.lengths, call.mask, call.reset))
         if xs.dim() < 1 + (batch_first or self.is_padded):
             raise ValueError(f"xs must have axes for steps and batch, got shape {tuple(xs.shape)}")
-        self.xs, self.call, self._like = xs, call, state
+        self.xs, self.call, self._like = xs, call, cast(Any, state)
         self._axis, self._reverse = int(batch_first), reverse
         self.length = xs.shape[self._axis]
         self.batch = xs.shape[1 - self._axis] if xs.dim() > 1 else 1
@@ -31,7 +31,7 @@ class Loop:
         self._live, self._dropped = self._flags() if self.is_padded else (None, None)
 
     def unpacked(self, state: object) -> Sequence[Tensor]:
-        parts = list(state) if isinstance(state, tuple | list) else [state]
+        parts: list[Any] = list(state) if isinstance(state, tuple | list) else [state]
         if not parts or not all(isinstance(part, Tensor) for part in parts):
             raise TypeError(
                 f"a state must be a tensor or a tuple of tensors, got {type(state).__name__}"

@@ -269,10 +269,6 @@ def _cell(cell: str, **options: object) -> Entry:
     return entry
 
 
-def _truth(x: Node) -> Node:
-    return 1 - apply("equal", x, 0)
-
-
 _ENTRIES: dict[str, Entry] = {
     **{op: _own(op) for op in ("exp", "expm1", "log", "log1p", "sqrt", "erf", "sigmoid", "tanh")},
     **{op: _own(op) for op in ("maximum", "minimum", "detach")},
@@ -308,8 +304,10 @@ _ENTRIES: dict[str, Entry] = {
     "ge": _pointwise(operator.ge),
     "eq __eq__": _own("equal"),
     "ne": _pointwise(lambda a, b: 1 - apply("equal", a, b)),
-    "logical_and __and__": _pointwise(lambda a, b: _truth(a) * _truth(b)),
-    "logical_or __or__": _pointwise(lambda a, b: apply("maximum", _truth(a), _truth(b))),
+    "logical_and __and__": _pointwise(lambda a, b: functions.truth(a) * functions.truth(b)),
+    "logical_or __or__": _pointwise(
+        lambda a, b: apply("maximum", functions.truth(a), functions.truth(b))
+    ),
     "logical_not __invert__": _pointwise(lambda x: apply("equal", x, 0)),
     "relu": _activation(functions.relu),
     "relu6": _activation(lambda x: _hardtanh(x, 0, 6)),
@@ -343,7 +341,9 @@ _ENTRIES: dict[str, Entry] = {
 
 def functions_named(name: str) -> list[Any]:
     """PyTorch's own, and no other function that has the name."""
-    found = [getattr(space, name, None) for space in (torch, torch.Tensor, F, torch.special)]
+    found: list[Any] = [
+        getattr(space, name, None) for space in (torch, torch.Tensor, F, torch.special)
+    ]
     return [f if callable(f) else f.__get__ for f in found if callable(f) or hasattr(f, "__get__")]
 
 

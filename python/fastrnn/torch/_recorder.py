@@ -4,7 +4,7 @@ A record holds tensors by their slots, the order in which they were met, so equa
 records. Nothing here raises: the step that it watches is a real one, of the plain loop.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ _LITERALS = frozenset(
 
 
 class Operation(NamedTuple):
-    function: Callable[..., object]
+    function: Any
     arguments: Any  # as `Recorder._written` leaves them
     keywords: Any
     results: tuple[int, ...]
@@ -126,7 +126,7 @@ class Recorder(TorchFunctionMode):
             return self._add(tensor)
         return slot
 
-    def _written(self, value: Any) -> Hashable:
+    def _written(self, value: Any) -> object:
         """With its type, since 1, 1.0 and True are equal."""
         kind = type(value)
         if isinstance(value, Tensor):

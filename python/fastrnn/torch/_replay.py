@@ -1,21 +1,23 @@
 """From the record of a step to its graph."""
 
 import functools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._scan.graph import Unsupported, apply
-from .._scan.tracer import Cell, Fixed, Tracer, Value
+from .._scan.functions import truth
+from .._scan.graph import Unsupported
+from .._scan.tracer import Cell, Fixed, Traced, Tracer, Value
 from . import _operations, _private
 from ._operations import TABLE, functions_named
 from ._recorder import Operation, Record, name_of, read
 
 
-def _all_named(names: Sequence[str]) -> frozenset[Any]:
+def _all_named(names: Iterable[str]) -> frozenset[Any]:
     return frozenset(function for name in names for function in functions_named(name))
 
 
@@ -23,6 +25,7 @@ _VIEWS, _COPIES, _JOINS, _LIKE, _CASTS = map(
     _all_named,
     (_operations.VIEWS, _operations.COPIES, _operations.JOINS, _operations.LIKE, _operations.CASTS),
 )
+_ON_TRUTHS = _VIEWS | _COPIES | _JOINS | _CASTS | _all_named(_operations.LOGICAL)
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,18 +63,11 @@ class _Replay:
             slots.append(slot)
             return self._value(slot)
 
-        arguments, keywords = (
-            read(operation.arguments, value),
-            dict(read(operation.keywords, value)),
-        )
-        writes = (
-            (name.endswith("_") and not name.endswith("__"))
-            or name in _AUGMENTED
-            or keywords.get("inplace")
-        )
-        if name == "dropout" and not (keywords["training"] and keywords["p"]):
-            writes = False
-        if "out" in keywords or (writes and not self.private.issuperset(slots[:1])):
+        arguments = read(operation.arguments, value)
+        keywords = dict(read(operation.keywords, value))
+        if "out" in keywords or (
+            _writes(name, keywords) and not self.private.issuperset(slots[:1])
+        ):
             raise Unsupported(f"writes to an input, a parameter or a view ({name})")
         if function in _LIKE:
             del slots[0]
@@ -81,26 +77,19 @@ class _Replay:
             return  # PyTorch's result is the same at every step
         if operation.changes_mode:
             raise Unsupported("has a gradient rule of its own, or switches gradients or autocast")
-        types = {self.record.types[slot][1] for slot in operation.results}
-        moves = function in _VIEWS or function in _COPIES or function in _JOINS
-        may_be_true = (
-            moves
-            or function in _CASTS
-            or name.strip("_") in _operations.LOGICAL
-            or name in _operations.LOGICAL
-        )
-        if not types <= {self.dtype, torch.bool if may_be_true else None}:
-            raise Unsupported(f"computes in {types.pop()} as well as {self.dtype} ({name})")
+        for _, dtype in (self.record.types[slot] for slot in operation.results):
+            if dtype is not self.dtype and not (dtype is torch.bool and function in _ON_TRUTHS):
+                raise Unsupported(f"computes in {dtype} as well as {self.dtype} ({name})")
 
+        lacking = Unsupported(f"calls {name} in a form that we lack")
         try:
             results = self._results(operation, arguments, keywords, slots)
         except (TypeError, ValueError) as error:
-            raise Unsupported(f"calls {name} in a form that we lack") from error
+            raise lacking from error
         results = [results] if isinstance(results, np.ndarray) else results
-        if [result.shape for result in results] != [
-            self.shapes[slot] for slot in operation.results
-        ]:
-            raise Unsupported(f"calls {name} in a form that we lack")
+        expected = [(self.shapes[slot], np.int64) for slot in operation.results]
+        if [(result.shape, result.dtype) for result in results] != expected:
+            raise lacking
         self.traced |= zip(operation.results, results, strict=True)
         if function in _VIEWS or function in _CASTS or name in ("detach", "data", "dropout"):
             self.private.difference_update(slots)
@@ -113,49 +102,33 @@ class _Replay:
         function = operation.function
         if function in _CASTS:
             is_test = self.record.types[operation.results[0]][1] is torch.bool
-            return (
-                self.tracer.pointwise(lambda x: 1 - apply("equal", x, 0), arguments[0])
-                if is_test
-                else arguments[0]
-            )
+            return self.tracer.pointwise(truth, arguments[0]) if is_test else arguments[0]
         if entry := TABLE.get(function):
             return entry(self.tracer, *arguments, **keywords)
         if function in _JOINS:
-            arrays = self.tracer.alike(
-                [self._value(slot) for slot in slots], [self.shapes[slot] for slot in slots]
-            )
-        elif function in _VIEWS or function in _COPIES:
-            if len(slots) > 1:
-                raise Unsupported(f"indexes with a tensor ({name_of(function)})")
-            arrays = [self.traced[slots[0]]]
-        else:
+            shapes = [self.shapes[slot] for slot in slots]
+            arrays = self.tracer.alike([self._value(slot) for slot in slots], shapes)
+            return self._moved(operation, dict(zip(slots, arrays, strict=True)))
+        if function not in _VIEWS and function not in _COPIES:
             raise Unsupported(f"uses an operation that we lack ({name_of(function)})")
+        if len(slots) > 1:
+            raise Unsupported(f"indexes with a tensor ({name_of(function)})")
+        return self._moved(operation, {slots[0]: self.traced[slots[0]]})
+
+    def _moved(self, operation: Operation, arrays: dict[int, Traced]) -> list[Traced]:
+        """PyTorch's own function, on traced arrays."""
+
+        def tensor(slot: int) -> Tensor:
+            array = arrays[slot] if slot in arrays else np.empty(self.shapes[slot])
+            return torch.from_numpy(array.copy())
+
         with _private.outside_transforms():
-            tensors = {
-                slot: torch.from_numpy(array.copy())
-                for slot, array in zip(slots, arrays, strict=True)
-            }
-
-            def tensor(slot: int) -> Tensor:
-                return (
-                    tensors[slot]
-                    if slot in tensors
-                    else torch.empty(self.shapes[slot], device="cpu")
-                )
-
-            moved = function(
-                *read(operation.arguments, tensor), **dict(read(operation.keywords, tensor))
-            )
+            keywords = dict(read(operation.keywords, tensor))
+            moved = operation.function(*read(operation.arguments, tensor), **keywords)
             return [each.numpy() for each in ([moved] if isinstance(moved, Tensor) else moved)]
 
 
-_AUGMENTED = (
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__idiv__",
-    "__itruediv__",
-    "__ipow__",
-    "__iand__",
-    "__ior__",
-)
+def _writes(name: str, keywords: dict[str, Any]) -> bool:
+    if name == "dropout" and not keywords.get("training", True):
+        return False
+    return bool(keywords.get("inplace") or re.fullmatch(r".*[^_]_|__i(?!nvert).*", name))

@@ -5,7 +5,8 @@ A derivative of either function is made of the same two, on the sweep with tange
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from . import _private
 from ._backend import Backend, backend_of
 from ._dispatch import in_memory
 from ._layer import Optionals, Tensors, converted, dense, rows
+from ._vmap import mapped
 
 type Names = tuple[str, ...]
 # Tensors of a call. They are arguments, so that torch.func sees them.
@@ -37,6 +39,17 @@ class _Use:
 
     def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, tensors, strict=False))
+
+    @property
+    def result_names(self) -> Names:
+        """The operands that y and the final states are shaped like."""
+        return "x", *self.sweep.state_names
+
+    def rows(self, tensors: Sequence[Any], names: Names) -> list[int | None]:
+        """A row's masks follow from its number, and packed rows have no axis."""
+        given = self.named(tensors)
+        is_fixed = given["seed_offset"] is not None or given["batch_sizes"] is not None
+        return [None if is_fixed else self.sweep.row_axes.get(name) for name in names]
 
     def native(self, x: Tensor) -> tuple[NativeLayer, Listing, Backend]:
         return _native(self, x.dtype, x.device)
@@ -58,11 +71,11 @@ def _native(
 def run(sweep: Sweep, operands: Operands, call: Call) -> Tensors:
     """y and the final states."""
     given = {name: getattr(call, name) for name in _PADDING} | dict(operands)
-    return _forward(sweep, given, ())[0]
+    return _forward(sweep, given)[0]
 
 
 def _forward(
-    sweep: Sweep, operands: Operands, wanted: Names
+    sweep: Sweep, operands: Operands, wanted: Names = ()
 ) -> tuple[Tensors, Tensor | None, Names]:
     """The results, and a tape for the gradients of what is wanted or needs one."""
     if _private.in_torch_func():  # its transforms cannot see into a tape
@@ -90,10 +103,9 @@ def _pull(
     return dict(zip(wanted, _private.unbatched(pull, gradients), strict=True))
 
 
-def _applied(function: type[torch.autograd.Function], *arguments: object) -> Any:
-    return (function.apply if _private.in_torch_func() else _private.quick_apply(function))(
-        *arguments
-    )
+def _applied(function: type[torch.autograd.Function], *arguments: object) -> tuple[Any, ...]:
+    apply: Any = function.apply if _private.in_torch_func() else _private.quick_apply(function)
+    return tuple(apply(*arguments))
 
 
 def _run_forward(use: _Use, operands: Operands) -> tuple[Tensor | None, ...]:
@@ -123,30 +135,25 @@ class _Forward(torch.autograd.Function):
         use, (operands, (tape,)) = ctx.use, _saved(ctx)
         wanted = use.wanted or _needed(ctx)
         found = _pull(use.sweep, operands, gradients[:-1], wanted, tape)
-        return None, *map(found.get, use.names)
+        # As in the loop, a parameter that is only compared or detached gets none.
+        listing = use.sweep.listing(wanted)
+        reached = {*use.result_names, *itertools.compress(listing.params, listing.summed)}
+        return None, *(found.get(name) if name in reached else None for name in use.names)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         sweep, (operands, _rest) = ctx.use.sweep, _saved(ctx)
-        results = _forward(
-            *sweep.with_tangents(torch, operands, _given(ctx.use.named(tangents))), ()
-        )[0]
+        both, joined = sweep.with_tangents(torch, operands, _given(ctx.use.named(tangents)))
+        results = _forward(both, joined)[0]
         return *(tangent.contiguous() for tangent in sweep.halves(results)[1]), None
 
     @staticmethod
     def vmap(info: Any, axes: Any, use: _Use, *tensors: Any) -> tuple[Any, Any]:
         def forward(*tensors: Any) -> Tensors:
-            return _forward(use.sweep, use.named(tensors), ())[0]
+            return _forward(use.sweep, use.named(tensors))[0]
 
-        results, result_axes = _mapped(
-            forward,
-            use,
-            info.batch_size,
-            axes[1:],
-            tensors,
-            [],
-            use.sweep.step.names[: 1 + len(use.sweep.state_names)],
-        )
+        own, theirs = use.rows(tensors, use.names), use.rows(tensors, use.result_names)
+        results, result_axes = mapped(forward, tensors, axes[1:], own, theirs)
         return (*results, None), (*result_axes, None)
 
 
@@ -219,13 +226,11 @@ class _Backward(torch.autograd.Function):
         count = len(use.names)
 
         def pull(*tensors: Any) -> Tensors:
-            return list(
-                _pull(use.sweep, use.named(tensors), tensors[count + 1 :], use.wanted).values()
-            )
+            found = _pull(use.sweep, use.named(tensors), tensors[count + 1 :], use.wanted)
+            return list(found.values())
 
-        upstream = ["tape", "x", *use.sweep.state_names]
-        tensors = *tensors[:count], None, *tensors[count + 1 :]
-        return _mapped(pull, use, info.batch_size, axes[1:], tensors, upstream, use.wanted)
+        own = use.rows(tensors, (*use.names, "tape", *use.result_names))
+        return mapped(pull, tensors, axes[1:], own, use.rows(tensors, use.wanted))
 
 
 def _curvature(
@@ -238,18 +243,11 @@ def _curvature(
     tape: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """`_pull` of a sweep with tangents, cut down to the plain one's operands."""
-    pair = of_results[0], of_tangents[0]
-    known = next((dy for dy in pair if dy is not None), None)
-    dy = (
-        None
-        if known is None
-        else torch.cat([torch.zeros_like(known) if d is None else d for d in pair], -1)
-    )
-    found = (
-        _pull(sweep, operands, [dy, *of_results[1:], *of_tangents[1:]], wanted, tape)
-        if wanted
-        else {}
-    )
+    pair, dy = (of_results[0], of_tangents[0]), None
+    if known := [part for part in pair if part is not None]:
+        dy = torch.cat([torch.zeros_like(known[0]) if part is None else part for part in pair], -1)
+    upstream = [dy, *of_results[1:], *of_tangents[1:]]
+    found = _pull(sweep, operands, upstream, wanted, tape) if wanted else {}
     if "x" in found:
         found["x"] = found["x"][..., : plain.step.x.width]
     return found
@@ -278,43 +276,3 @@ def _saved(ctx: Any) -> tuple[dict[str, Any], Optionals]:
 
 def _needed(ctx: Any) -> Names:
     return tuple(name for name, need in ctx.use.named(ctx.needs_input_grad[1:]).items() if need)
-
-
-def _mapped(
-    function: Callable[..., Tensors],
-    use: _Use,
-    count: int,
-    axes: Sequence[int | None],
-    tensors: Sequence[Any],
-    others: Sequence[str],
-    results: Sequence[str],
-) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-    """Examples become more rows if only rows differ between them, and otherwise take turns.
-
-    `others` name what follows the operands, and `results` the results, by the operands that they
-    are shaped like.
-    """
-    row_axes, names = use.sweep.row_axes, [*use.names, *others]
-    tensors = [
-        t if axis is None else t.movedim(axis, 0) for t, axis in zip(tensors, axes, strict=True)
-    ]
-    given = use.named(tensors)
-    mapped = [name for name, axis in zip(names, axes, strict=True) if axis is not None]
-    # A row's masks follow from its number, and packed rows have no axis.
-    is_fixed = given["seed_offset"] is not None or given["batch_sizes"] is not None
-    if is_fixed or not row_axes.keys() >= {*mapped, *results}:
-        turns = (
-            function(*(t if a is None else t[i] for t, a in zip(tensors, axes, strict=True)))
-            for i in range(count)
-        )
-        return tuple(map(torch.stack, zip(*turns, strict=True))), (0,) * len(results)
-
-    def folded(name: str, tensor: Tensor | None, axis: int | None) -> Tensor | None:
-        if tensor is None or (row := row_axes.get(name)) is None:
-            return tensor
-        each = tensor.expand(count, *tensor.shape) if axis is None else tensor
-        return each.movedim(0, row).flatten(row, row + 1)
-
-    found = function(*map(folded, names, tensors, axes))
-    rows = tuple(row_axes[name] for name in results)
-    return tuple(t.unflatten(row, (count, -1)) for t, row in zip(found, rows, strict=True)), rows
