@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastrnn.torch import _aten, _backend, _passes, _private
+from fastrnn.torch import _aten, _backend, _passes, _private, _sweeps
 
 from . import dlpack
 from .library import controls, extension
@@ -96,7 +96,7 @@ def device():
 
 
 def _forget_layers():
-    for cached in (_passes.layer_of, _aten._layer, _backend._has_cuda):
+    for cached in (_passes.layer_of, _aten._layer, _sweeps._native, _backend._has_cuda):
         cached.cache_clear()
 
 

@@ -13,7 +13,7 @@ from devices import PERSISTENT, CudaBackend
 from emulator import controls
 from emulator import pytorch as stand_in
 from fastrnn import _gpu
-from fastrnn.torch import _backend, _enable
+from fastrnn.torch import _backend, _enable, _wins
 from torch_device import LENGTHS, Device, each_place, opened
 from torch_helpers import (
     MODULES,
@@ -175,7 +175,7 @@ def test_a_call_on_the_second_gpu_leaves_the_first_as_it_was(emulated, first_is_
     assert not first_is_used or controls().emulator_get_device() == 0
 
 
-def test_the_switch_takes_cuda_tensors_only_when_told(device, monkeypatch):
+def test_the_switch_takes_cuda_tensors_when_told_or_where_it_wins(device, monkeypatch):
     if device.cuda.emulated:  # the stand-in is a dispatch mode
         monkeypatch.setattr(_enable, "_reasons", {})
         monkeypatch.setattr(_enable, "_special", lambda keys: None)
@@ -185,6 +185,19 @@ def test_the_switch_takes_cuda_tensors_only_when_told(device, monkeypatch):
         device.compare(run, cell, x[0])
     with device(), switched_on("cuda=True"):
         device.put(cell)(*device.put((x[0], randn(B, H))))
+
+    wide, long = device.put((nn.LSTM(1, 128), torch.randn(32, 1, 1)))
+    packed = device.put(pack_padded_sequence(torch.randn(32, 1, 1), [32]))
+    for capability, given, settings, reason in [
+        ((9, 0), long, {}, None),
+        ((9, 0), packed, {}, None),
+        ((9, 0), long, {"cuda": False}, "cuda=False"),
+        ((9, 0), long[:2], {}, "not measured"),
+        ((7, 5), long, {}, "not measured"),
+    ]:
+        monkeypatch.setattr(_wins, "_capability", lambda _, found=capability: found)
+        with device(), torch.no_grad(), switched_on(reason, **settings):
+            wide(given)
 
 
 def test_cells_frozen_modules_and_second_derivatives(device):

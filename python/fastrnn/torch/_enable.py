@@ -18,6 +18,7 @@ from ._backend import Cpu, can_run_on
 from ._dispatch import is_transformed
 from ._layer import Declined, Layer
 from ._originals import originals
+from ._wins import is_measured_to_win
 
 CELLS = "lstm", "gru", "rnn_tanh", "rnn_relu"
 OPERATORS = [f"{cell}{form}" for cell in CELLS for form in (".input", ".data", "_cell")]
@@ -43,7 +44,7 @@ def enable(
 
     Args:
         precision: "highest", "tf32" or "bf16". None follows PyTorch's settings and autocast.
-        cuda: whether CUDA tensors leave cuDNN. None: where we were measured to win, so far nowhere.
+        cuda: whether CUDA tensors leave cuDNN. None: where we were measured to win.
     """
     if precision is not None:
         _options.choice("precision", precision, _options.PRECISIONS)
@@ -103,6 +104,9 @@ def _override(operator: str) -> Callable[..., object]:
         if settings is None:  # it is being turned on or off
             return original.call_boxed(keys, x, *arguments)
         reason = _obstacle(keys, x, settings)
+        is_open = reason is None and settings.cuda is None and not x.is_cpu
+        if is_open and not is_measured_to_win(operator, x, *arguments):
+            reason = "it was not measured to beat cuDNN here, and enable() was not given cuda=True"
         if reason is None:
             try:
                 results = ours(operator, settings.precision, x, *arguments)
@@ -161,8 +165,8 @@ def _obstacle(keys: torch.DispatchKeySet, x: Tensor, settings: Settings) -> str 
         _reasons[bits] = _special(keys)
     if (reason := _reasons[bits]) is not None or x.is_cpu:
         return reason
-    if not settings.cuda:
-        return "CUDA tensors stay with PyTorch, unless enable() is given cuda=True"
+    if settings.cuda is False:
+        return "enable() was given cuda=False"
     return None if can_run_on(x.device) else "fastrnn's CUDA kernels cannot run here"
 
 
