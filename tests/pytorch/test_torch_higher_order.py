@@ -165,7 +165,8 @@ def test_a_gradient_that_is_a_subclass():
     module = build(bidirectional=True)
     x, state = random_input(module)
     y, _ = module(pack_padded_sequence(x, [2, 5, 3], enforce_sorted=False), state)
-    a, b, leaves = *torch.randn(2, *y.data.shape, dtype=x.dtype), [*state, *module.parameters()]
+    a, b = torch.randn_like(y.data), torch.randn_like(y.data)
+    leaves = [*state, *module.parameters()]
     pairs, *each = (
         torch.autograd.grad(y.data, leaves, dy, retain_graph=True) for dy in (TwoTensor(a, b), a, b)
     )
