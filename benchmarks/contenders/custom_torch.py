@@ -61,23 +61,28 @@ def eager(row: CustomCell, inputs: Arrays, threads: int) -> Job:
     return _job(loop, row, inputs, threads)
 
 
+class _Scripted(torch.jit.ScriptModule):
+    def __init__(self, cell: Any, source: str) -> None:
+        super().__init__()
+        self.cell = cell
+        self.define(source)
+
+
 def scripted(row: CustomCell, inputs: Arrays, threads: int) -> Job:
     """The cells have no annotations, so each is traced, and the loop around it is scripted."""
 
     def loop(cell: Any, x: torch.Tensor, state: Any, *constants: torch.Tensor) -> Any:
-        module = torch.jit.ScriptModule()
-        module.cell = torch.jit.trace(cell, (x, state, *constants))
         several, rest = cell.states > 1, ", gate" * len(constants)
         kind = f"Tuple[{', '.join(['Tensor'] * cell.states)}]" if several else "Tensor"
-        module.define(f"""
+        source = f"""
 def forward(self, xs, state: {kind}{rest}):
     ys = []
     for x in xs.unbind():
         state = self.cell(x, state{rest})
         ys.append(state{"[0]" * several})
     return torch.stack(ys)
-""")
-        return module
+"""
+        return _Scripted(torch.jit.trace(cell, (x, state, *constants)), source)
 
     job = _job(loop, row, inputs, threads)
     for _ in range(3):  # it profiles its first runs, and then optimises

@@ -16,7 +16,7 @@ enum class Operation {
   kErf,
   kSigmoid,
   kTanh,
-  // On two. A comparison gives 0 or 1, and a gradient takes the function's result first.
+  // On two. A comparison gives 0 or 1.
   kAdd,
   kSubtract,
   kMultiply,
@@ -26,6 +26,10 @@ enum class Operation {
   kLess,
   kLessEqual,
   kEqual,
+  // On a derivative b: times a, over a, or times the slope where the function's result is a. A zero
+  // stays zero whatever a is, since it may stand for a result that nothing uses.
+  kScale,
+  kUnscale,
   kSigmoidGrad,
   kTanhGrad,
   // On three.
@@ -39,10 +43,10 @@ enum class Operation {
 };
 
 inline constexpr const char* kOperationNames[] = {
-    "exp",    "expm1",      "log",      "log1p",        "sqrt",      "erf",     "sigmoid",
-    "tanh",   "add",        "subtract", "multiply",     "divide",    "maximum", "minimum",
-    "less",   "less_equal", "equal",    "sigmoid_grad", "tanh_grad", "select",  "load",
-    "spread", "store",      "number",   "draw"};
+    "exp",    "expm1",      "log",      "log1p",    "sqrt",    "erf",          "sigmoid",
+    "tanh",   "add",        "subtract", "multiply", "divide",  "maximum",      "minimum",
+    "less",   "less_equal", "equal",    "scale",    "unscale", "sigmoid_grad", "tanh_grad",
+    "select", "load",       "spread",   "store",    "number",  "draw"};
 
 inline constexpr int kArithmetic = int(Operation::kLoad);  // the operations that `compute` takes
 
@@ -89,10 +93,14 @@ FASTRNN_INLINE V compute(Operation operation, V a, V b, V c) {
       return a <= b ? one : zero;
     case kEqual:
       return a == b ? one : zero;
+    case kScale:
+      return b == 0 ? zero : b * a;
+    case kUnscale:
+      return b == 0 ? zero : b / a;
     case kSigmoidGrad:
-      return StandardFunctions<V>::gate_grad(a, b);
+      return b == 0 ? zero : StandardFunctions<V>::gate_grad(a, b);
     case kTanhGrad:
-      return StandardFunctions<V>::activation_grad(a, b);
+      return b == 0 ? zero : StandardFunctions<V>::activation_grad(a, b);
     default:
       return a != 0 ? b : c;
   }

@@ -138,8 +138,16 @@ def test_trees_flags_and_a_scan_without_inputs():
     def run(scan, w, h, xs):
         def step(carry, x):
             h = jnp.where(x["done"][:, None], 0.0, carry["h"])
-            h = jnp.tanh(h @ w + x["x"])
-            return {"h": h, "sum": carry["sum"] + h.sum(1)}, (h > 0, None, h[:, :2], jnp.ones(4))
+            h = jax.nn.soft_sign(h @ w) * (1 - x["done"][:, None]) + jax.lax.clamp(
+                -0.3, x["x"], 0.3
+            )
+            return {"h": h, "sum": carry["sum"] + h.sum(1)}, (
+                h > 0,
+                None,
+                h[:, :2],
+                jnp.ones(2),
+                1.0,
+            )
 
         first = scan(step, {"h": h, "sum": h[:, 0]}, {"x": xs, "done": xs[..., 0] > 0.3})
         return (
@@ -172,6 +180,18 @@ def test_transforms(transform):
         lambda scan, *a: transform(functools.partial(elman, scan))(*a),
         *normal((3, 3), (2, 3), (4, 2, 3)),
     )
+
+
+def test_an_unused_output_with_an_infinite_slope_and_a_weak_type():
+    def run(scan, xs):
+        def loss(xs):
+            return scan(lambda h, x: (h + x, (h + x, jnp.linalg.norm(h))), jnp.zeros(2), xs)[1][
+                0
+            ].sum()
+
+        return jax.grad(loss)(xs), scan(lambda c, x: (c + x, c), 0.0, xs[:, 0])[1] * jnp.float32(2)
+
+    assert_same(run, np.zeros((3, 2)))
 
 
 @jax.custom_vjp

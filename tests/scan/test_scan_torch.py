@@ -54,6 +54,8 @@ W, V = (
     torch.linspace(-1, 2, H).double(),
 )
 FUNCTIONS = [
+    "a * ((a > 0) * (a == a)) + torch.sigmoid(input=a).sum(axis=1, keepdims=True) + F.hardswish(a)",
+    "a @ F.normalize(W) + torch.dropout(a, 0.5, False)",
     "F.leaky_relu(a, 0.2) + F.relu6(8 * a) + F.hardtanh(a, -0.5, 0.5)",
     "F.hardsigmoid(4 * a) / 1e4",  # PyTorch rounds its slope to float32
     "F.selu(a) + F.mish(a) + F.softsign(a) + F.logsigmoid(a) + F.gelu(a, approximate='tanh')",
@@ -130,6 +132,45 @@ def test_the_cells_of_torch_nn(cell):
     step = build_cell(cell)
     state = (randn(B, 7), randn(B, 7)) if cell == "lstm" else randn(B, 7)
     assert_fuses(step, randn(T, B, H), state, params=list(step.parameters()))
+
+
+def test_our_own_cells():
+    cell = fast.accelerate(build_cell("gru"))
+    assert_fuses(cell, randn(T, B, H), randn(B, 7), params=list(cell.parameters()))
+
+
+def test_what_the_loop_does_not_differentiate_gives_no_nan_and_no_gradient():
+    def cell(x, state, limit, gain):
+        h, norm = state[0], state[0].square().sum(1, keepdim=True).sqrt()
+        return torch.tanh(gain * x.sqrt() + h / (norm + 0.1)) * (h < limit), norm * unused
+
+    def derivatives(run):
+        y, (h, _) = run(
+            cell, xs, (torch.zeros_like(limit), torch.zeros_like(limit[:, :1])), limit, gain
+        )
+        first = torch.autograd.grad(
+            y.sum(), [gain, limit, unused], create_graph=True, allow_unused=True
+        )
+        assert first[1:] == (None, None)
+        return h.detach_(), first[0], torch.autograd.grad(first[0].square().sum(), gain)
+
+    xs, limit, gain, unused = torch.rand(T, B, H).double(), randn(B, H) + 9, randn(B, H), randn(1)
+    xs[:, :, 0] = 0
+    assert_close(derivatives(fused), derivatives(loop))
+
+
+def test_a_cell_with_more_values_than_registers():
+    def cell(x, h):
+        return (x + (w * torch.sigmoid(h[..., None] * w - w)).sum(1)) / 8
+
+    w = randn(16, 16)
+    assert_fuses(cell, randn(T, B, 16), randn(B, 16), params=[w])
+
+
+def test_a_number_for_each_row_with_lengths():
+    xs = randn(T, B)
+    _, totals = fused(lambda x, h: h + x, xs, torch.zeros_like(xs[0]), lengths=[2, 0, T])
+    assert_close(totals, torch.stack([xs[:2, 0].sum(), xs[:0, 1].sum(), xs[:, 2].sum()]))
 
 
 def test_computed_weights_constants_and_states_of_any_shape():
@@ -221,6 +262,7 @@ UNFUSED = [
     (lambda: Counting(False), "second step"),
     (lambda: Counting(True), "writes"),
     (hooked, "hook"),
+    (lambda: hooked().__call__, "hook"),
 ]
 
 
@@ -265,6 +307,13 @@ def total(function):
 
 
 TRANSFORMS = {
+    "forward over forward": lambda f, xs: torch.func.jacfwd(torch.func.jacfwd(total(f)))(xs),
+    "forward over hessian": lambda f, xs: torch.func.jvp(
+        lambda xs: torch.func.jvp(torch.func.grad(total(f)), (xs,), (xs,))[1], (xs,), (xs,)
+    ),
+    "batched forward": lambda f, xs: torch.autograd.functional.hessian(
+        total(f), xs, vectorize=True, outer_jacobian_strategy="forward-mode"
+    ),
     "dual": dual,
     "hessian": lambda f, xs: torch.func.hessian(total(f))(xs),
     "vmap": lambda f, xs: torch.func.vmap(f)(torch.stack([xs, 2 * xs])),
@@ -302,7 +351,7 @@ def test_it_copies_pickles_and_exports():
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"state": None}, TypeError, "state must be"),
+        ({"state": None}, TypeError, "must be a tensor or a flat tuple"),
         ({"xs": [1, 2]}, TypeError, "xs must be"),
         ({"lengths": [1, 2]}, ValueError, "lengths must have shape"),
         ({"lengths": [1, 2, 9]}, ValueError, "between 0 and"),

@@ -29,20 +29,29 @@ def _share(wins: Node, a: Node, b: Node, d: Node) -> Node:
     return select(wins, d, select(apply("equal", a, b), d * 0.5, 0))
 
 
-# For each argument, d times the derivative of y by it. Both modes use these.
+def _times(d: Node, factor: Node) -> Node:
+    return apply("scale", factor, d)
+
+
+def _over(d: Node, divisor: Node) -> Node:
+    return apply("unscale", divisor, d)
+
+
+# For each argument, d times the derivative of y by it. Both modes use these. Where d is zero they
+# are too, even at an infinite slope: the loop would not have taken that derivative at all.
 _SLOPES: dict[str, Sequence[Callable[..., Node] | None]] = {
-    "exp": [lambda d, y, a: d * y],
-    "expm1": [lambda d, y, a: d * (y + 1)],
-    "log": [lambda d, y, a: d / a],
-    "log1p": [lambda d, y, a: d / (a + 1)],
-    "sqrt": [lambda d, y, a: d / (y + y)],
-    "erf": [lambda d, y, a: d * ((-a * a).apply("exp") * (2 / math.sqrt(math.pi)))],
+    "exp": [lambda d, y, a: _times(d, y)],
+    "expm1": [lambda d, y, a: _times(d, y + 1)],
+    "log": [lambda d, y, a: _over(d, a)],
+    "log1p": [lambda d, y, a: _over(d, a + 1)],
+    "sqrt": [lambda d, y, a: _over(d, y + y)],
+    "erf": [lambda d, y, a: _times(d, (-a * a).apply("exp") * (2 / math.sqrt(math.pi)))],
     "sigmoid": [lambda d, y, a: y.apply("sigmoid_grad", d)],
     "tanh": [lambda d, y, a: y.apply("tanh_grad", d)],
     "add": [lambda d, y, a, b: d, lambda d, y, a, b: d],
     "subtract": [lambda d, y, a, b: d, lambda d, y, a, b: -d],
-    "multiply": [lambda d, y, a, b: d * b, lambda d, y, a, b: d * a],
-    "divide": [lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b * y)],
+    "multiply": [lambda d, y, a, b: _times(d, b), lambda d, y, a, b: _times(d, a)],
+    "divide": [lambda d, y, a, b: _over(d, b), lambda d, y, a, b: -_times(_over(d, b), y)],
     "maximum": [
         lambda d, y, a, b: _share(a > b, a, b, d),
         lambda d, y, a, b: _share(a < b, a, b, d),
@@ -51,11 +60,16 @@ _SLOPES: dict[str, Sequence[Callable[..., Node] | None]] = {
         lambda d, y, a, b: _share(a < b, a, b, d),
         lambda d, y, a, b: _share(a > b, a, b, d),
     ],
+    "scale": [lambda d, y, a, b: _times(b, d), lambda d, y, a, b: _times(d, a)],
+    "unscale": [lambda d, y, a, b: -_times(y, _over(d, a)), lambda d, y, a, b: _over(d, a)],
     "sigmoid_grad": [
-        lambda d, y, a, b: d * b * (1 - (a + a)),
+        lambda d, y, a, b: _times(_times(d, b), 1 - (a + a)),
         lambda d, y, a, b: a.apply("sigmoid_grad", d),
     ],
-    "tanh_grad": [lambda d, y, a, b: d * b * a * -2.0, lambda d, y, a, b: a.apply("tanh_grad", d)],
+    "tanh_grad": [
+        lambda d, y, a, b: _times(_times(d, b), a * -2.0),
+        lambda d, y, a, b: a.apply("tanh_grad", d),
+    ],
     "select": [None, lambda d, y, c, a, b: select(c, d, 0), lambda d, y, c, a, b: select(c, 0, d)],
 }
 
@@ -65,6 +79,11 @@ def _moved_by(node: Node) -> list[int]:
     if node.op in POINTWISE:
         return [i for i, slope in enumerate(_SLOPES.get(node.op, ())) if slope]
     return list(range(len(node.args)))
+
+
+def sources(roots: Iterable[Node]) -> set[Node]:
+    """All by which the roots have a derivative."""
+    return set(walk(roots, lambda node: [node.args[i] for i in _moved_by(node)]))
 
 
 def _slope(node: Node, i: int, d: Node) -> Node:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 POINTWISE = frozenset([
     "exp", "expm1", "log", "log1p", "sqrt", "erf", "sigmoid", "tanh", "add", "subtract", "multiply",
     "divide", "maximum", "minimum", "less", "less_equal", "equal", "sigmoid_grad", "tanh_grad",
-    "select", "copy", "detach",
+    "scale", "unscale", "select", "copy", "detach",
 ])  # fmt: skip
 PARAMETERS = "vector", "matrix"
 

@@ -100,16 +100,21 @@ class Layers:
         found: list[list[Sequence[Array]]] = [[] for _ in both]  # each sweep's results
         for layer in range(layers):
             for direction in range(directions):
-                for own, results in zip(found, self._sweep(layer, direction, both), strict=True):
+                y, halves = self._sweep(layer, direction, both)
+                for own, results in zip(found, halves, strict=True):
                     own.append(results)
             if layer + 1 < layers:
-                xs = (self._joined([y for y, *_ in own[-directions:]]) for own in found)
+                xs = [
+                    y if directions == 1 else self._joined([own[-2][0], own[-1][0]])
+                    for own in found
+                ]
                 both = tuple(own._replace(x=x) for own, x in zip(both, xs, strict=True))
         return [self._results(own, own[-directions:]) for own in found]
 
     def _sweep(
         self, layer: int, direction: int, both: Sequence[Arguments]
-    ) -> Sequence[Sequence[Array]]:
+    ) -> tuple[Array, Sequence[Sequence[Array]]]:
+        """Its whole y, and the results for each of `both`."""
         description = self.description
         cells = self.return_cells and layer + 1 == description.num_layers
         step, rows = _step_of(description, layer, direction, self.training, cells)
@@ -132,10 +137,10 @@ class Layers:
             return {name: array for name, array in named.items() if array is not None}
 
         if len(both) == 1:
-            return [self.run(sweep, operands(*both[0]))]
-        return sweep.halves(
-            self.run(*sweep.with_tangents(self.xp, *(operands(*own) for own in both)))
-        )
+            results = self.run(sweep, operands(*both[0]))
+            return results[0], [results]
+        results = self.run(*sweep.with_tangents(self.xp, *(operands(*own) for own in both)))
+        return results[0], sweep.halves(results)
 
     def _results(
         self, sweeps: Sequence[Sequence[Array]], top: Sequence[Sequence[Array]]

@@ -1,6 +1,7 @@
 """A step and its gradient as the listing that csrc/api/listing.h describes."""
 
 import functools
+import itertools
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,10 +9,11 @@ from typing import NamedTuple
 
 from .derivatives import Gradients
 from .graph import POINTWISE, Node, Unsupported, value_of, walk
-from .schedule import AFTER, BEFORE, PRODUCTS, STEP, Schedule
+from .schedule import AFTER, BEFORE, PRODUCTS, STEP, Phase, Schedule
 from .step import Step
 
-MAX_REGISTERS, MAX_NODES = 128, 10_000
+MAX_REGISTERS, MAX_NODES = 128, 4000
+SHORT_STAGE = 16  # nodes
 X, DX, Y, DY = range(1, 5)
 # Computing these again costs less than keeping them.
 _CHEAP = "add", "subtract", "multiply", "less", "less_equal", "equal", "select", "detach"
@@ -29,9 +31,16 @@ class Listing(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def listing_of(step: Step, wanted: frozenset[str]) -> Listing:
     """With the gradients of the states, and of the wanted operands."""
-    if len(walk([step.y, *step.next])) > MAX_NODES * 4**step.order:
+    if not step.order and len(walk([step.y, *step.next])) > MAX_NODES:
         raise Unsupported("is too long")
-    return _Writer(step).listing(wanted)
+    try:
+        return _Writer(step, None).listing(wanted)
+    except _OutOfRegisters:
+        return _Writer(step, SHORT_STAGE).listing(wanted)
+
+
+class _OutOfRegisters(Unsupported):
+    pass
 
 
 class _Pass:
@@ -64,7 +73,13 @@ class _Pass:
             else:
                 roots[is_state] += self._store(node, value, is_state)
 
-        phases = schedule.phases(roots[True], roots[False])
+        phases = [
+            Phase(phase.when, phase.level, list(nodes))
+            for phase in schedule.phases(roots[True], roots[False])
+            for nodes in itertools.batched(
+                phase.nodes, self.writer.longest_stage or len(phase.nodes)
+            )
+        ]
         needs_memory = set(kept)
         for phase in phases:
             for node in phase.nodes:
@@ -121,7 +136,7 @@ class _Stage:
             free.update(held[source] for source in sources if last_use[source] == i)
             if word != "store":
                 if not free:
-                    raise Unsupported("keeps too many values at once")
+                    raise _OutOfRegisters("keeps too many values at once")
                 held[i] = min(free)
                 free.remove(held[i])
                 registers.insert(0, held[i])
@@ -165,8 +180,8 @@ def _bits(number: float) -> int:
 
 
 class _Writer:
-    def __init__(self, step: Step) -> None:
-        self.step = step
+    def __init__(self, step: Step, longest_stage: int | None) -> None:
+        self.step, self.longest_stage = step, longest_stage
         self.declarations: list[Statement] = [("input", step.x.width), ("output", step.y.width)]
         self.declarations += [("state", state.width) for state in step.states]
         self.values = DY + 4 * len(step.states)

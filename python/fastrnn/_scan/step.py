@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Self
 
-from .derivatives import tangents
+from .derivatives import sources, tangents
 from .graph import PARAMETERS, Node, join, narrowed, substituted, take, walk
 
 
@@ -42,6 +43,10 @@ class Step:
         """Of its operands: x, the states and the parameters."""
         return "x", *(state.detail for state in self.states), *self.params
 
+    def reached(self, used: tuple[bool, ...]) -> frozenset[str]:
+        """The operands that get a gradient, if y and each final state are used or not."""
+        return _reached(self, used)
+
     def tangent_name(self, name: str) -> str:
         """In `with_tangents`, of a state or a parameter."""
         if name in self.params:
@@ -51,6 +56,16 @@ class Step:
     def with_tangents(self, moving: frozenset[str]) -> "Step":
         """The tangents follow x, if that moves, and y in their columns, and the states as more."""
         return _with_tangents(self, moving & {"x", *self.params})
+
+
+@functools.lru_cache(maxsize=256)
+def _reached(step: Step, used: tuple[bool, ...]) -> frozenset[str]:
+    roots, found = list(itertools.compress([step.y, *step.next], used)), set[Node]()
+    while roots:
+        new = sources(roots) - found
+        roots = [next for state, next in zip(step.states, step.next, strict=True) if state in new]
+        found |= new
+    return frozenset(node.detail for node in found if node.op in ("input", "state", *PARAMETERS))
 
 
 @functools.lru_cache(maxsize=256)

@@ -43,14 +43,17 @@ class Sweep:
     def with_tangents(
         self, xp: Any, operands: Operands, tangents: Operands
     ) -> tuple["Sweep", dict[str, Array]]:
-        """The sweep that carries these tangents along, and its operands."""
+        """The sweep that carries these tangents along, and its operands.
+
+        x and its tangent may both be the y of another such sweep.
+        """
         step, joined = self.step, dict(operands)
         for name in self.step.names[1:]:
             if name in tangents:
                 joined[step.tangent_name(name)] = tangents[name]
             elif name not in step.params:
                 joined[step.tangent_name(name)] = xp.zeros_like(operands[name])
-        if "x" in tangents:
+        if "x" in tangents and operands["x"].shape[-1] == step.x.width:
             joined["x"] = xp.concatenate([operands["x"], tangents["x"]], -1)
         return dataclasses.replace(self, step=step.with_tangents(frozenset(tangents))), joined
 

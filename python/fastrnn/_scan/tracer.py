@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import graph
+from . import derivatives, graph
 from .graph import Node, Unsupported
 from .step import Step, input_leaf, state_leaves
 from .sweep import Array
@@ -25,7 +25,7 @@ type Traced = NDArray[np.int64]
 type Value = Traced | Fixed | float
 
 _ROW = 1 << 32
-MAX_PIECES = 64  # of one operand, and of one product
+MAX_HEADS, MAX_PIECES = 64, 256  # of one operation, and of one operand
 
 
 class Fixed(NamedTuple):
@@ -62,6 +62,7 @@ class Cell:
     constants: tuple[Source, ...]  # a row each, which follow the inputs in x
     params: dict[str, Source]
     output_widths: tuple[int, ...]
+    differentiable: frozenset[int]  # the keys of the fixed arrays that have a gradient
 
     def operands(
         self,
@@ -96,10 +97,10 @@ def rows_of(shapes: Sequence[Shape]) -> int:
 
 class Tracer:
     def __init__(
-        self, inputs: Sequence[Shape], states: Sequence[Shape], epsilon: float = 0
+        self, inputs: Sequence[Shape], states: Sequence[Shape], epsilon: float = 0, rows: int = 0
     ) -> None:
         self.epsilon = epsilon  # of the type that the step computes in
-        self.rows, self._shapes = rows_of([*inputs, *states]), states
+        self.rows, self._shapes = rows or rows_of([*inputs, *states]), states
         self._nodes: list[Node] = []
         self._starts = [0]  # each node's first column among those of them all
         self._inputs: list[Node] = []
@@ -114,6 +115,8 @@ class Tracer:
     def finish(self, outputs: Sequence[tuple[Value, Shape]], states: Sequence[Value]) -> Cell:
         results = [self.by_row(*output) for output in outputs]
         next = [self.by_row(*pair) for pair in zip(states, self._shapes, strict=True)]
+        moving, leaves = derivatives.sources([*results, *next]), self._constants | self._params
+        keys = frozenset(source.key for source, leaf in leaves.items() if leaf in moving)
         x = input_leaf(sum(leaf.width for leaf in self._inputs))
         starts = itertools.accumulate((leaf.width for leaf in self._inputs), initial=0)
         parts = {
@@ -123,9 +126,8 @@ class Tracer:
         y, *next = graph.substituted([graph.join(results or [graph.number(0, 1)]), *next], parts)
         step = Step.of(x, y, next)
         params = {n.detail: source for source, n in self._params.items() if n.detail in step.params}
-        return Cell(
-            step, self.rows, tuple(self._constants), params, tuple(node.width for node in results)
-        )
+        widths = tuple(node.width for node in results)
+        return Cell(step, self.rows, tuple(self._constants), params, widths, keys)
 
     # Operations.
 
@@ -302,8 +304,8 @@ class Tracer:
         return self._node(self._array(self._constants[source], own, axis), shape, axis)
 
     def _lines(self, columns: Traced, length: int) -> list[Node]:
-        if columns.size > MAX_PIECES * length:
-            raise Unsupported(f"has more than {MAX_PIECES} heads")
+        if columns.size > MAX_HEADS * length:
+            raise Unsupported(f"has more than {MAX_HEADS} heads")
         return [self._gathered(line) for line in columns.reshape(-1, length)]
 
     def _gathered(self, columns: Traced) -> Node:

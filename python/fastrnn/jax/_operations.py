@@ -44,6 +44,7 @@ _POINTWISE: dict[str, Callable[..., Node]] = {
     "rsqrt": functions.rsqrt,
     "pow": functions.power,
     "erfc": lambda x: 1 - x.apply("erf"),
+    "clamp": lambda low, x, high: select(x >= high, high, select(x <= low, low, x)),
     "select_n": lambda which, otherwise, chosen: select(which, chosen, otherwise),
 }
 _ON_TRUTHS = "and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "select_n", "stop_gradient"
@@ -52,6 +53,7 @@ _ON_TRUTHS = "and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "select_n",
 _OWN_RULES: dict[str, Callable[..., Node]] = {
     "relu": functions.relu,
     "relu6": lambda x: select(x <= 0, 0, select(x >= 6, 6, x)),
+    "soft_sign": lambda x: x / (select(x >= 0, x, -x) + 1),
     "logaddexp": functions.log_add_exp,
     "_logaddexp": functions.log_add_exp,
 }
@@ -94,7 +96,7 @@ _JOINS: dict[str, Callable[[list[Traced], Any], Traced]] = {
 }
 
 
-class _Known(NamedTuple):
+class Known(NamedTuple):
     """An array that no step changes, without the repeats that broadcasting would give it."""
 
     array: Any
@@ -119,12 +121,12 @@ class Evaluator:
     def run(self, jaxpr: Jaxpr, constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         values |= {
-            var: _Known(c, np.shape(c)) for var, c in zip(jaxpr.constvars, constants, strict=True)
+            var: Known(c, np.shape(c)) for var, c in zip(jaxpr.constvars, constants, strict=True)
         }
 
         def read(atom: Any) -> Any:
             return (
-                _Known(atom.val, np.shape(atom.val)) if isinstance(atom, Literal) else values[atom]
+                Known(atom.val, np.shape(atom.val)) if isinstance(atom, Literal) else values[atom]
             )
 
         for equation in jaxpr.eqns:
@@ -135,7 +137,7 @@ class Evaluator:
         return [read(atom) for atom in jaxpr.outvars]
 
     def value(self, given: Any, whole: bool = False) -> Value:
-        if not isinstance(given, _Known):
+        if not isinstance(given, Known):
             return given  # type: ignore[no-any-return]
         array = given.whole if whole else given.array
         if not whole and _is_number(array):
@@ -150,7 +152,7 @@ class Evaluator:
         name, params = equation.primitive.name, equation.params
         if equation.effects:
             raise Unsupported(f"has a side effect ({name})")
-        is_fixed = all(isinstance(argument, _Known) for argument in arguments)
+        is_fixed = all(isinstance(argument, Known) for argument in arguments)
         if name in ("jit", "closed_call", "core_call", "checkpoint", "remat2"):
             inner = params.get("jaxpr") or params["call_jaxpr"]
             return self.run(getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), arguments)
@@ -158,12 +160,13 @@ class Evaluator:
             return self._computed(equation, arguments)
 
         result = equation.outvars[0].aval
-        may_be_true = name in (*_ON_TRUTHS, *_MOVES, *_JOINS, "convert_element_type")
-        if result.dtype != self.dtype and not (may_be_true and result.dtype == bool):
+        if result.dtype != self.dtype and not _is_exact(
+            name, result.dtype, equation.invars[0].aval.dtype
+        ):
             raise Unsupported(f"computes in {result.dtype} as well as {self.dtype} ({name})")
         return self._traced(name, params, arguments, result)
 
-    def _computed(self, equation: Any, arguments: list[_Known]) -> list[_Known]:
+    def _computed(self, equation: Any, arguments: list[Known]) -> list[Known]:
         primitive, params = equation.primitive, equation.params
         shapes = [variable.aval.shape for variable in equation.outvars]
         first: Any = arguments[0].array if arguments else None
@@ -176,7 +179,7 @@ class Evaluator:
             whole = (argument.whole for argument in arguments)
             found = primitive.bind(*whole, **primitive.get_bind_params(params))
             results = found if primitive.multiple_results else [found]
-        return [_Known(*pair) for pair in zip(results, shapes, strict=True)]
+        return [Known(*pair) for pair in zip(results, shapes, strict=True)]
 
     def _traced(self, name: str, params: Any, arguments: list[Any], result: Any) -> Any:
         tracer, x = self.tracer, arguments[0]
@@ -213,6 +216,17 @@ class Evaluator:
         return self.tracer.contract(
             self.value(a, True), left, self.value(b, True), right, [*heads[0], *free]
         )
+
+
+def _is_exact(name: str, dtype: Any, of_operand: Any) -> bool:
+    """Whether floats can stand for these truths, or the small integers that are made of them."""
+    if dtype == np.bool_:
+        return name in (*_ON_TRUTHS, *_MOVES, *_JOINS, "convert_element_type")
+    if dtype not in (np.int32, np.int64):
+        return False
+    if name == "convert_element_type":
+        return np.dtype(of_operand).kind in "bi"
+    return name in ("add", "sub", "mul", "neg", "select_n", *_MOVES, *_JOINS)
 
 
 def _is_number(array: Any) -> bool:

@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core.primitives import convert_element_type_p
 
 from .. import _usage
 from .._scan.graph import Unsupported
 from .._scan.sweep import Sweep
 from .._scan.tracer import Tracer
 from . import _xla
-from ._operations import Evaluator
+from ._operations import Evaluator, Known
 from ._sweeps import Scanned
 
 
@@ -24,6 +25,7 @@ def scan(
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
+    unroll: int | bool = 1,
     *,
     strict: bool = False,
 ) -> tuple[Any, Any]:
@@ -34,7 +36,7 @@ def scan(
     A step that cannot be fused is left to `jax.lax.scan`, with a warning that says why or, with
     `strict`, an error.
     """
-    plain = functools.partial(jax.lax.scan, step, length=length, reverse=reverse)
+    plain = functools.partial(jax.lax.scan, step, length=length, reverse=reverse, unroll=unroll)
     # This raises JAX's own errors, and gives the carry the types that it has there.
     types = jax.eval_shape(plain, carry, xs)
     steps = len(leaves[0]) if (leaves := jax.tree.leaves(xs)) else length
@@ -82,19 +84,23 @@ def _fused(
     results = evaluator.run(
         traced.jaxpr, traced.consts, tracer.states + tracer.inputs[: len(given)]
     )
-    values = list(map(evaluator.value, results))
-    returned = [
-        (value, y.shape[1:]) for value, y in zip(values[len(states) :], outputs, strict=True)
-    ]
-    cell = tracer.finish(returned, values[: len(states)])
+    following, given_out = results[: len(states)], results[len(states) :]
+    changing = [(y, y.shape) for y in given_out if not isinstance(y, Known)]
+    cell = tracer.finish(changing, list(map(evaluator.value, following)))
 
     fixed = [jnp.asarray(array, dtype) for array in evaluator.fixed]
     operands = cell.operands(jnp, [x.astype(dtype) for x in inputs], states, fixed.__getitem__)
     y, *final = Scanned(Sweep(cell.step, reverse=reverse))(operands)
     edges = itertools.pairwise(itertools.accumulate(cell.output_widths, initial=0))
-    found = [*final, *(y[..., start:end] for start, end in edges)]
-    shaped = [
-        a.reshape(like.shape).astype(like.dtype)
-        for a, like in zip(found, finals + outputs, strict=True)
+    parts = (y[..., start:end] for start, end in edges)
+    ys = [
+        jnp.broadcast_to(y.whole, (steps, *y.shape)) if isinstance(y, Known) else next(parts)
+        for y in given_out
     ]
-    return jax.tree.unflatten(jax.tree.structure(types), shaped)  # type: ignore[no-any-return]
+    return jax.tree.unflatten(jax.tree.structure(types), map(_as, final + ys, finals + outputs))  # type: ignore[no-any-return]
+
+
+def _as(array: jax.Array, like: Any) -> Any:
+    """With its weak type too, which decides what later arithmetic gives."""
+    types = {"new_dtype": like.dtype, "weak_type": like.weak_type, "sharding": None}
+    return convert_element_type_p.bind(array.reshape(like.shape), **types)

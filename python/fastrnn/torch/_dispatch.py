@@ -130,6 +130,10 @@ def _unusual(gradients: Sequence[Tensor | None], eager: bool) -> str | None:
     return None
 
 
+def primal_of(tensor: Tensor) -> Tensor:
+    return _unpack_dual(tensor)[0] if tensor.is_floating_point() else tensor
+
+
 def in_memory(gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """Some of PyTorch's derivatives are zeros without memory."""
     for gradient in () if torch.compiler.is_compiling() else gradients:

@@ -34,7 +34,8 @@ class Loop:
         parts: list[Any] = list(state) if isinstance(state, tuple | list) else [state]
         if not parts or not all(isinstance(part, Tensor) for part in parts):
             raise TypeError(
-                f"a state must be a tensor or a tuple of tensors, got {type(state).__name__}"
+                "a state, as given and as the cell returns it, must be a tensor or a flat tuple of "
+                f"tensors, got {', '.join(type(part).__name__ for part in parts) or 'nothing'}"
             )
         return parts
 

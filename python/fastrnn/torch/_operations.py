@@ -36,7 +36,7 @@ LIKE = ["zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_fu
 CASTS = ["to", "type", "type_as", "float", "double", "bool"]
 LOGICAL = {
     "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "logical_not", "__and__",
-    "__or__", "__invert__", "where", "detach", "data",
+    "__or__", "__invert__", "where", "detach", "data", "__eq__", "mul",
 }  # fmt: skip
 
 
@@ -314,6 +314,7 @@ _ENTRIES: dict[str, Entry] = {
     "leaky_relu": _activation(lambda x, negative_slope=0.01: select(x > 0, x, x * negative_slope)),
     "hardtanh": _activation(_hardtanh),
     "hardsigmoid": _activation(lambda x: _hardtanh(x + 3, 0, 6) / 6),
+    "hardswish": _activation(lambda x: x * _hardtanh(x + 3, 0, 6) / 6),
     "elu": _activation(_elu),
     "selu": _activation(lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805),
     "gelu": _activation(_gelu),
@@ -356,4 +357,5 @@ TABLE: dict[Any, Entry] = {
     torch.where: _pointwise(select),
     torch.Tensor.where: _pointwise(lambda x, condition, other: select(condition, x, other)),
     F.dropout: _dropout,
+    torch.dropout: _dropout,
 }

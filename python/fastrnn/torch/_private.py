@@ -38,6 +38,7 @@ keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_ke
 destroy: Callable[[torch.library.Library], None] = _find("library.Library._destroy")
 is_forward_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled")
 outside_transforms: Callable[[], Any] = _find("_C._DisableFuncTorch")
+forward_grad_enabled: Callable[[bool], Any] = _find("autograd.forward_ad._set_fwd_grad_enabled")
 _will_run = _find("_C._will_engine_execute_node")
 _is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
 _enter_vmap, _leave_vmap = (_find(f"_C._vmapmode_{way}crement_nesting") for way in ("in", "de"))
@@ -157,9 +158,7 @@ def always_eager[F: Callable[..., object]](function: F) -> F:
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(torch.nn.modules.module._global_forward_hooks) or any(
-        part._forward_hooks for part in module.modules()
-    )
+    return bool(module._forward_hooks or torch.nn.modules.module._global_forward_hooks)
 
 
 def whole_or_eager[F: Callable[..., object]](function: F) -> F:

@@ -4,12 +4,14 @@ A record holds tensors by their slots, the order in which they were met, so equa
 records. Nothing here raises: the step that it watches is a real one, of the plain loop.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from . import _private
@@ -72,6 +74,17 @@ def _modes() -> tuple[bool, ...]:
     return torch.is_grad_enabled(), _private.is_forward_grad_enabled(), _private.in_any_autocast()
 
 
+class _Watching(threading.local):
+    recorder: object = None
+
+
+_watching = _Watching()
+
+
+def is_recording() -> bool:
+    return _watching.recorder is not None
+
+
 class Recorder(TorchFunctionMode):
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         self.tensors: list[Tensor] = []
@@ -83,6 +96,19 @@ class Recorder(TorchFunctionMode):
         self._modes = _modes()
         for tensor in arguments:
             self._add(tensor)
+
+    def watch(self, cell: Callable[..., Any], *arguments: object) -> Any:
+        """The cell's result."""
+        _watching.recorder, outer = self, _watching.recorder
+        try:
+            with register_module_forward_pre_hook(self._note_module), self:
+                return cell(*arguments)
+        finally:
+            _watching.recorder = outer
+
+    def _note_module(self, module: torch.nn.Module, arguments: object) -> None:
+        if _watching.recorder is self and _private.has_forward_hooks(module):
+            self._refuse("has a forward hook, which must see every step")
 
     def record(self, results: Sequence[Tensor]) -> Record:
         slots = tuple(map(self._slot, results))

@@ -25,24 +25,26 @@ _VIEWS, _COPIES, _JOINS, _LIKE, _CASTS = map(
     _all_named,
     (_operations.VIEWS, _operations.COPIES, _operations.JOINS, _operations.LIKE, _operations.CASTS),
 )
-_ON_TRUTHS = _VIEWS | _COPIES | _JOINS | _CASTS | _all_named(_operations.LOGICAL)
+_MOVES = _VIEWS | _COPIES | _JOINS | _CASTS
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_ON_TRUTHS = _MOVES | _all_named(_operations.LOGICAL)
 
 
 @functools.lru_cache(maxsize=256)
-def cell_of(record: Record, return_sequences: bool) -> Cell | str:
+def cell_of(record: Record, return_sequences: bool, rows: int) -> Cell | str:
     """The cell, or why there is none."""
     try:
-        return _Replay(record).cell(return_sequences)
+        return _Replay(record, rows).cell(return_sequences)
     except Unsupported as reason:
         return str(reason)
 
 
 class _Replay:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, rows: int) -> None:
         self.record, self.dtype = record, record.types[0][1]
         self.shapes = [tuple(shape) for shape, _ in record.types]
         states = self.shapes[1 : 1 + len(record.results)]
-        self.tracer = Tracer(self.shapes[:1], states, torch.finfo(self.dtype).eps)
+        self.tracer = Tracer(self.shapes[:1], states, torch.finfo(self.dtype).eps, rows)
         self.traced: dict[int, Any] = dict(enumerate([*self.tracer.inputs, *self.tracer.states]))
         # Results whose memory nothing else shares: writing to one is as good as making a new one.
         self.private: set[int] = set()
@@ -65,7 +67,7 @@ class _Replay:
 
         arguments = read(operation.arguments, value)
         keywords = dict(read(operation.keywords, value))
-        if "out" in keywords or (
+        if keywords.pop("out", None) is not None or (
             _writes(name, keywords) and not self.private.issuperset(slots[:1])
         ):
             raise Unsupported(f"writes to an input, a parameter or a view ({name})")
@@ -77,6 +79,8 @@ class _Replay:
             return  # PyTorch's result is the same at every step
         if operation.changes_mode:
             raise Unsupported("has a gradient rule of its own, or switches gradients or autocast")
+        if function not in TABLE and function not in _MOVES:
+            raise Unsupported(f"uses an operation that we lack ({name})")
         for _, dtype in (self.record.types[slot] for slot in operation.results):
             if dtype is not self.dtype and not (dtype is torch.bool and function in _ON_TRUTHS):
                 raise Unsupported(f"computes in {dtype} as well as {self.dtype} ({name})")
@@ -104,13 +108,13 @@ class _Replay:
             is_test = self.record.types[operation.results[0]][1] is torch.bool
             return self.tracer.pointwise(truth, arguments[0]) if is_test else arguments[0]
         if entry := TABLE.get(function):
-            return entry(self.tracer, *arguments, **keywords)
+            first = [keywords.pop("input")] if "input" in keywords else []
+            named = {_SYNONYMS.get(name, name): value for name, value in keywords.items()}
+            return entry(self.tracer, *first, *arguments, **named)
         if function in _JOINS:
             shapes = [self.shapes[slot] for slot in slots]
             arrays = self.tracer.alike([self._value(slot) for slot in slots], shapes)
             return self._moved(operation, dict(zip(slots, arrays, strict=True)))
-        if function not in _VIEWS and function not in _COPIES:
-            raise Unsupported(f"uses an operation that we lack ({name_of(function)})")
         if len(slots) > 1:
             raise Unsupported(f"indexes with a tensor ({name_of(function)})")
         return self._moved(operation, {slots[0]: self.traced[slots[0]]})

@@ -17,7 +17,7 @@ from .._scan.listing import Listing
 from .._scan.sweep import Operands, Sweep, summed_by_name
 from . import _private
 from ._backend import Backend, backend_of
-from ._dispatch import in_memory
+from ._dispatch import in_memory, primal_of
 from ._layer import Optionals, Tensors, converted, dense, rows
 from ._vmap import mapped
 
@@ -135,17 +135,25 @@ class _Forward(torch.autograd.Function):
         use, (operands, (tape,)) = ctx.use, _saved(ctx)
         wanted = use.wanted or _needed(ctx)
         found = _pull(use.sweep, operands, gradients[:-1], wanted, tape)
-        # As in the loop, a parameter that is only compared or detached gets none.
-        listing = use.sweep.listing(wanted)
-        reached = {*use.result_names, *itertools.compress(listing.params, listing.summed)}
+        # Zeros in the place of None would let an optimiser decay what the loop leaves alone. A row
+        # with no live step hands its first state straight on.
+        used = tuple(gradient is not None for gradient in gradients[:-1])
+        reached = use.sweep.step.reached(used)
+        if any(operands[name] is not None for name in ("lengths", "mask")):
+            reached |= set(itertools.compress(use.sweep.state_names, used[1:]))
         return None, *(found.get(name) if name in reached else None for name in use.names)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        sweep, (operands, _rest) = ctx.use.sweep, _saved(ctx)
-        both, joined = sweep.with_tangents(torch, operands, _given(ctx.use.named(tangents)))
-        results = _forward(both, joined)[0]
-        return *(tangent.contiguous() for tangent in sweep.halves(results)[1]), None
+        use, (operands, _rest) = ctx.use, _saved(ctx)
+
+        def push(*tangents: Tensor | None) -> Tensors:
+            both, joined = use.sweep.with_tangents(torch, operands, _given(use.named(tangents)))
+            return [t.contiguous() for t in use.sweep.halves(_forward(both, joined)[0])[1]]
+
+        with _private.forward_grad_enabled(True):
+            operands = _primals(operands)
+            return *_private.unbatched(push, tangents), None
 
     @staticmethod
     def vmap(info: Any, axes: Any, use: _Use, *tensors: Any) -> tuple[Any, Any]:
@@ -215,11 +223,17 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         use, (operands, gradients) = ctx.use, _saved(ctx)
-        sweep, joined = use.sweep.with_tangents(torch, operands, _given(use.named(tangents)))
-        found = _curvature(
-            use.sweep, sweep, joined, tangents[len(use.names) + 1 :], gradients, use.wanted
-        )
-        return tuple(found[name].contiguous() for name in use.wanted)
+
+        def push(*tangents: Tensor | None) -> Tensors:
+            sweep, joined = use.sweep.with_tangents(torch, operands, _given(use.named(tangents)))
+            upstream = tangents[len(use.names) + 1 :]
+            found = _curvature(use.sweep, sweep, joined, upstream, gradients, use.wanted)
+            return [found[name].contiguous() for name in use.wanted]
+
+        with _private.forward_grad_enabled(True):
+            operands = _primals(operands)
+            gradients = list(_primals(dict(enumerate(gradients))).values())
+            return tuple(_private.unbatched(push, tangents))
 
     @staticmethod
     def vmap(info: Any, axes: Any, use: _Use, *tensors: Any) -> tuple[Any, Any]:
@@ -251,6 +265,14 @@ def _curvature(
     if "x" in found:
         found["x"] = found["x"][..., : plain.step.x.width]
     return found
+
+
+def _primals[K](tensors: dict[K, Any]) -> dict[K, Any]:
+    """PyTorch turns forward mode off around `jvp`, which would hide the rule from an outer one.
+
+    With it on again, this level's own tangents must go.
+    """
+    return {k: t if t is None else primal_of(t) for k, t in tensors.items()}
 
 
 def _given(tangents: dict[str, Tensor | None]) -> dict[str, Tensor]:

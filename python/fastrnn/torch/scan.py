@@ -1,5 +1,6 @@
 """Any cell over a sequence, on the kernels."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from ._dispatch import are_plain
 from ._loop import Loop, State
 from ._recorder import Recorder
 from ._replay import cell_of
+
+_LIBRARIES = tuple(f"{os.path.dirname(file)}{os.sep}" for file in (__file__, torch.__file__))
 
 
 class Scan(nn.Module):
@@ -91,7 +94,9 @@ def _run(
         if scan.strict:
             raise NotImplementedError(message) from None
         if not scan._has_warned:
-            warnings.warn(f"{message}. It runs as a plain loop.", stacklevel=6)
+            warnings.warn(
+                f"{message}. It runs as a plain loop.", stacklevel=2, skip_file_prefixes=_LIBRARIES
+            )
             scan._has_warned = True
         _usage.count(f"Scan({name})", f"it {reason}")
         return loop.run(scan.cell, constants)
@@ -102,16 +107,17 @@ def _run(
 def _fused(scan: Scan, loop: Loop, constants: Sequence[object]) -> tuple[Tensor, Any]:
     """It takes the loop's first two steps, so that giving up leaves no trace."""
     xs, states, call = loop.xs, loop.states, loop.call
-    for fault in _faults(scan, xs, states):
+    # Otherwise the shapes tell whether there is a batch.
+    batch = loop.batch if loop.is_padded or scan.batch_first else 0
+    for fault in _faults(xs, states, batch):
         raise Unsupported(fault)
     first, record = _watch(scan, loop, constants)
-    if isinstance(cell := cell_of(record, call.return_sequences), str):
+    if isinstance(cell := cell_of(record, call.return_sequences, batch), str):
         raise Unsupported(cell)
-    if cell.rows != loop.batch and (loop.is_padded or scan.batch_first):
-        raise Unsupported("has a state whose first axis is not the batch")
 
     def fixed(slot: int) -> Tensor:
         tensor = first.tensors[slot]
+        tensor = tensor if slot in cell.differentiable else tensor.detach()
         is_ready = tensor.dtype is xs.dtype and tensor.device == xs.device
         return tensor if is_ready else tensor.to(xs.device, xs.dtype)
 
@@ -120,7 +126,8 @@ def _fused(scan: Scan, loop: Loop, constants: Sequence[object]) -> tuple[Tensor,
         cell.step, time_major, scan.reverse, kind_of(xs.device).precision(xs.dtype, None, "matmul")
     )
     y, *final = _sweeps.run(sweep, cell.operands(torch, [xs], states, fixed, time_major), call)
-    final = [part.view(like.shape) for part, like in zip(final, states, strict=True)]
+    # `detach_`, between the pieces of a long sequence, refuses a view.
+    final = [part.view(like.shape).clone() for part, like in zip(final, states, strict=True)]
     if not call.return_sequences:
         return final[0], loop.packed(final)
     shape = (
@@ -131,7 +138,7 @@ def _fused(scan: Scan, loop: Loop, constants: Sequence[object]) -> tuple[Tensor,
     return y if y.shape == shape else y.view(shape), loop.packed(final)
 
 
-def _faults(scan: Scan, xs: Tensor, states: Sequence[Tensor]) -> Iterator[str]:
+def _faults(xs: Tensor, states: Sequence[Tensor], batch: int) -> Iterator[str]:
     if xs.dtype not in (torch.float32, torch.float64):
         yield f"takes {xs.dtype}, not float32 or float64"
     if any((part.dtype, part.device) != (xs.dtype, xs.device) for part in states):
@@ -142,8 +149,8 @@ def _faults(scan: Scan, xs: Tensor, states: Sequence[Tensor]) -> Iterator[str]:
         yield "runs under autocast"
     if _private.in_dispatch_mode() or not are_plain(xs, *states):
         yield "runs under a dispatch mode, or on a tensor subclass"
-    if isinstance(scan.cell, nn.Module) and _private.has_forward_hooks(scan.cell):
-        yield "has a forward hook, which must see every step"
+    if batch and any(part.shape[:1] != (batch,) for part in states):
+        yield "has a state whose first axis is not the batch"
 
 
 def _watch(scan: Scan, loop: Loop, constants: Sequence[object]) -> tuple[Recorder, Any]:
@@ -153,8 +160,8 @@ def _watch(scan: Scan, loop: Loop, constants: Sequence[object]) -> tuple[Recorde
     def watched(x: Tensor, state: State, *constants: object) -> State:
         # Views of their own, since two states may be one tensor.
         parts = [part.view_as(part) for part in loop.unpacked(state)]
-        with Recorder([x, *parts]) as recorder:
-            result: State = scan.cell(x, loop.packed(parts), *constants)
+        recorder = Recorder([x, *parts])
+        result: State = recorder.watch(scan.cell, x, loop.packed(parts), *constants)
         seen.append((recorder, recorder.record(loop.unpacked(result))))
         return result
 
