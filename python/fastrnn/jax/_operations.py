@@ -49,13 +49,16 @@ _POINTWISE: dict[str, Callable[..., Node]] = {
 }
 _ON_TRUTHS = "and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "select_n", "stop_gradient"
 
-# JAX's functions that have a rule of their own for the derivative.
-_OWN_RULES: dict[str, Callable[..., Node]] = {
-    "relu": functions.relu,
-    "relu6": lambda x: select(x <= 0, 0, select(x >= 6, 6, x)),
-    "soft_sign": lambda x: x / (select(x >= 0, x, -x) + 1),
-    "logaddexp": functions.log_add_exp,
-    "_logaddexp": functions.log_add_exp,
+# JAX's functions that have a rule of their own for the derivative: one function for each result.
+_OWN_RULES: dict[str, list[Callable[..., Node]]] = {
+    "relu": [functions.relu],
+    "relu6": [lambda x: select(x <= 0, 0, select(x >= 6, 6, x))],
+    "logaddexp": [functions.log_add_exp],
+    "_logaddexp": [functions.log_add_exp],
+    "_soft_sign_and_scale": [
+        lambda x: x / (functions.absolute(x) + 1),
+        lambda x: 1 / (functions.absolute(x) + 1),
+    ],
 }
 
 
@@ -183,10 +186,11 @@ class Evaluator:
 
     def _traced(self, name: str, params: Any, arguments: list[Any], result: Any) -> Any:
         tracer, x = self.tracer, arguments[0]
-        function = _POINTWISE.get(name)
         if name == "custom_jvp_call":
-            function = _own_rule(params["call_jaxpr"])
-        elif name == "integer_pow":
+            rules, values = _own_rule(params["call_jaxpr"]), list(map(self.value, arguments))
+            return [tracer.pointwise(rule, *values, shape=result.shape) for rule in rules]
+        function = _POINTWISE.get(name)
+        if name == "integer_pow":
             function = lambda x: functions.power(x, graph.number(params["y"], 1))  # noqa: E731
         elif name == "convert_element_type":
             function = functions.truth if result.dtype == bool else lambda x: x
@@ -233,7 +237,7 @@ def _is_number(array: Any) -> bool:
     return not isinstance(array, jax.Array) and np.size(array) == 1
 
 
-def _own_rule(called: Any) -> Callable[..., Node]:
+def _own_rule(called: Any) -> list[Callable[..., Node]]:
     source = called.debug_info
     is_jax = Path(source.func_filename or "").is_relative_to(Path(jax.__file__).parent)
     if not is_jax:
