@@ -4,10 +4,14 @@ project(fastrnn LANGUAGES CXX)
 option(FASTRNN_WERROR "Treat compiler warnings as errors" OFF)
 option(FASTRNN_BASELINE_ONLY "Build no kernels beyond the baseline instruction set" OFF)
 
+# MSVC has no vector extensions, and GCC for Windows cannot align AVX's vectors on the stack.
+if(WIN32 AND NOT (MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL Clang))
+  message(FATAL_ERROR "On Windows, install a wheel of fastrnn, or build it with MinGW's Clang")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-option(FASTRNN_BASELINE_ONLY "Build no kernels beyond the baseline instruction set" OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${FASTRNN_WERROR})
@@ -16,8 +20,16 @@ include_directories(csrc)
 include(cmake/sanitize.cmake)
 
 find_package(Threads REQUIRED)
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT CMAKE_CROSSCOMPILING)
+  set(interpreter Interpreter)
+endif()
+find_package(Python REQUIRED COMPONENTS ${interpreter} Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+# Modules share pybind11's state, unless this differs. With a wheel's own C++ library, ours would
+# misread the exceptions of others, such as PyTorch's.
+target_compile_definitions(pybind11::module INTERFACE PYBIND11_COMPILER_TYPE="_fastrnn")
+
+set(system $<IF:$<PLATFORM_ID:Windows>,windows,posix>)
 
 # What needs neither Python nor a back end.
 add_library(fastrnn_common STATIC
@@ -29,8 +41,8 @@ add_library(fastrnn_common STATIC
   csrc/core/options.cpp
   csrc/core/program.cpp
   csrc/platform/features.cpp
-  csrc/platform/pages.cpp
-  csrc/platform/process.cpp)
+  csrc/platform/${system}/pages.cpp
+  csrc/platform/${system}/process.cpp)
 target_link_libraries(fastrnn_common PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(fastrnn_cpu STATIC
@@ -55,9 +67,11 @@ function(add_kernels isa source)
     ${FASTRNN_KERNEL_LEVEL} -ffp-contract=fast -fno-math-errno ${ARGN})
   target_sources(fastrnn_cpu PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
   # The linker keeps one copy of each weak function, whichever instruction set it was compiled for.
+  # Only ELF marks those W, so no function may be external but the two that are meant to be.
   if(FASTRNN_WERROR AND CMAKE_NM)
     add_custom_command(TARGET fastrnn_cpu POST_BUILD VERBATIM COMMAND
-      sh -c "! \"$0\" -C \"$1\" | grep ' W '" ${CMAKE_NM} $<TARGET_OBJECTS:kernels_${isa}>)
+      sh -c "! \"$0\" -C \"$1\" | grep ' [TW] ' | grep -v '_bf16('"
+      ${CMAKE_NM} $<TARGET_OBJECTS:kernels_${isa}>)
   endif()
 endfunction()
 
@@ -78,7 +92,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx512_vnni gemm/integer_table -DFASTRNN_EXACT=kTable_avx512 ${avx512} -mavx512vnni)
   target_compile_definitions(fastrnn_cpu PRIVATE FASTRNN_X86_TABLES)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(dotprod gemm/integer_table -march=armv8.2-a+dotprod)
+  # Apple's baseline has it already.
+  add_kernels(dotprod gemm/integer_table $<$<NOT:$<PLATFORM_ID:Darwin>>:-march=armv8.2-a+dotprod>)
   target_compile_definitions(fastrnn_cpu PRIVATE FASTRNN_ARM_TABLES)
 endif()
 

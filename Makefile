@@ -23,7 +23,7 @@ endif
 EITHER_STAMP := $(or $(wildcard $(VENV)/editable.stamp),$(VENV)/test.stamp)
 LIBRARIES := $(VENV)/has-libraries
 
-.PHONY: demo editable quick test test-huge fuzz sanitize portability lint bench format clean
+.PHONY: demo editable quick test test-huge fuzz sanitize portability wheels test-wheels lint bench format clean
 .PHONY: suite quick-sanitize strict-emulator emulator check-barriers check-headers check-cupy check-libraries gpu-check sass
 
 demo: $(VENV)/demo.stamp
@@ -66,6 +66,12 @@ lint: $(LIBRARIES)
 
 portability:
 	tests/programs/portability.sh $(ARGS)
+
+wheels:
+	PYTHON=$(PYTHON) wheels/build.sh
+
+test-wheels:
+	PYTHON=$(PYTHON) wheels/test.sh $(ARGS)
 
 bench: $(VENV)/test.stamp
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -45,18 +45,19 @@ endif()
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
-pybind11_add_module(_cuda NO_EXTRAS
-  ${FASTRNN_KERNELS} ${FASTRNN_CUDA_HOST} ${FASTRNN_CUDA_MODULE} csrc/cuda/runtime/runtime.cu)
-target_link_libraries(_cuda PRIVATE fastrnn_common)
-# The runtime is linked in and kept private, so that importing needs no driver and no toolkit.
-set_target_properties(_cuda PROPERTIES
-  CUDA_STANDARD 20
-  CUDA_RUNTIME_LIBRARY Static
-  CUDA_VISIBILITY_PRESET hidden)
-target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
-target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
+# Apart from the module, so that a build for another Python compiles no kernel again.
+add_library(fastrnn_cuda OBJECT
+  ${FASTRNN_KERNELS} ${FASTRNN_CUDA_HOST} csrc/cuda/runtime/runtime.cu)
+set_target_properties(fastrnn_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+target_compile_options(fastrnn_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
 # With FASTRNN_WERROR, a persistent kernel whose weights leave its registers fails the build.
 set_source_files_properties(
   csrc/cuda/rnn/persistent_forward.cu csrc/cuda/rnn/persistent_backward.cu
   PROPERTIES COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage")
+
+pybind11_add_module(_cuda NO_EXTRAS ${FASTRNN_CUDA_MODULE})
+target_link_libraries(_cuda PRIVATE fastrnn_cuda fastrnn_common)
+# The runtime is linked in and kept private, so that importing needs no driver and no toolkit.
+set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _cuda DESTINATION fastrnn)

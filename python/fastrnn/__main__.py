@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -16,12 +18,16 @@ def run(program: list[str]) -> NoReturn:
     """Become the program's own interpreter. It and its children find _startup/ on their path."""
     paths = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    os.environ["FASTRNN_RUN_PID"] = str(os.getpid())
+    os.environ.pop("FASTRNN_RUN_PID", None)  # the first interpreter sets it
     # Options such as -u stay. The -m that named us may have been joined to them.
     options = [
         re.sub(r"^(-[a-zA-Z]*)m$", r"\1", word) for word in sys.orig_argv[1 : -len(sys.argv)]
     ]
-    os.execv(sys.executable, [sys.executable, *(word for word in options if word != "-"), *program])
+    command = [sys.executable, *(word for word in options if word != "-"), *program]
+    if sys.platform == "win32":  # its exec neither waits nor quotes
+        signal.signal(signal.SIGINT, lambda *_: None)  # the console tells the program too
+        sys.exit(subprocess.call(command))
+    os.execv(sys.executable, command)
 
 
 def main(arguments: list[str]) -> int:

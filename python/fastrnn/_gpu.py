@@ -32,8 +32,7 @@ def extension() -> "_Module":
         module.device_count()
     except RuntimeError as error:
         raise RuntimeError(
-            f"fastrnn needs an NVIDIA GPU and a driver as new as the nvcc that built it; see what "
-            f"nvidia-smi reports ({error})"
+            f"fastrnn needs an NVIDIA GPU and a driver: {error}. See what nvidia-smi reports"
         ) from error
     module.load_blas(_find_cublas())
     return module

@@ -7,7 +7,8 @@ MOST_ENTRIES = 256
 _OVERFLOW = "other layers"
 
 _counts: dict[tuple[str, str | None], int] = {}
-os.register_at_fork(after_in_child=_counts.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_counts.clear)
 
 
 class Usage(NamedTuple):

@@ -1,6 +1,8 @@
 """What CUDA needs in order to run, and the programs that check and time it."""
 
 import os
+import re
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -64,11 +66,16 @@ def test_without_cublas(emulated, monkeypatch):
 
 @pytest.mark.skipif(not _gpu.is_built(), reason="this installation has no CUDA")
 @pytest.mark.skipif(has_gpu() or Path("/dev/nvidiactl").exists(), reason="there is a driver")
-def test_a_cuda_build_without_a_driver_runs_on_the_cpu():
-    process = run_python("-m", "fastrnn")
+@pytest.mark.parametrize(("driver", "found"), [(None, "none"), (11080, "that for CUDA 11")])
+def test_a_cuda_build_without_its_driver_runs_on_the_cpu(tmp_path, driver, found):
+    if driver:
+        code = f"int cuDriverGetVersion(int* version) {{ *version = {driver}; return 0; }}"
+        command = ["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", "-xc", "-"]
+        subprocess.run(command, input=code, text=True, check=True)
+    process = run_python("-m", "fastrnn", env=environment(LD_LIBRARY_PATH=str(tmp_path)))
     assert process.returncode == 0, process.stderr
     assert "cuda: True" in process.stdout
-    assert "not checked: fastrnn needs an NVIDIA GPU and a driver" in process.stdout
+    assert re.search(rf"not checked: .* needs the driver for CUDA \d+ .* {found}", process.stdout)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Installs the committed tree in several ways, outside the checkout, and tests each installation.
-# Usage: portability.sh [oldest] [newest] [clang] [x86] [aarch64] [pytorch]
+# Usage: portability.sh [oldest] [newest] [clang] [x86] [pytorch]
 #
-# Written for Debian on x86-64, with clang, g++-aarch64-linux-gnu, qemu-user and micromamba. OLDEST
-# and NEWEST name the two Pythons. WORK names a folder to keep, so that a second run builds less.
+# Written for Debian on x86-64, with clang and qemu-user. wheels/test.sh has the other systems.
+# OLDEST and NEWEST name the two Pythons. WORK names a folder to keep, so that a rerun builds less.
 # TORCH lists PyTorch's versions, each of which takes about 6 GB while it is tested.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
@@ -90,33 +90,6 @@ x86() {
   NPY_DISABLE_CPU_FEATURES="AVX2 FMA3" check ./Haswell "avx2" "${emulated[@]}"
 }
 
-# Debian's Python for Arm is too old, so this is conda-forge's, on the cross compiler's C library.
-# On QEMU 7.2's default model, NumPy's own matrix products are wrong.
-fetch_arm_python() {
-  micromamba create -qy -p "$WORK/arm/usr" --platform linux-aarch64 -c conda-forge --no-pyc \
-    "python=$version" libstdcxx
-  script arm-python env PYTHONHOME="$WORK/arm/usr" PYTHONPATH="$WORK/arm/site" \
-    qemu-aarch64 -cpu cortex-a76 -L /usr/aarch64-linux-gnu "$WORK/arm/usr/bin/python3"
-  tools/bin/pip install --target arm/site --only-binary :all: "${test_tools[@]}" numpy \
-    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    --python-version "$version"
-}
-
-aarch64() {
-  unpack_sdist
-  [ -d arm/site ] || fetch_arm_python
-  PATH=$WORK/tools/bin:$PATH
-  cmake -S source -B arm/build -G Ninja --log-level WARNING -DCMAKE_BUILD_TYPE=Release \
-    -DFASTRNN_WERROR=ON -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
-    -DPython_EXECUTABLE="$WORK/arm-python" -DPython_INCLUDE_DIR="$WORK/arm/usr/include/python$version" \
-    -Dpybind11_DIR="$(python -m pybind11 --cmakedir)"
-  cmake --build arm/build
-  cp -r source/python/fastrnn arm/site
-  cmake --install arm/build --prefix arm/site
-  check ./arm-python "not million" "${emulated[@]}"
-}
-
 # The oldest PyTorch that the package allows and a recent one, on the CPU and on the emulator.
 pytorch() {
   unpack_sdist
@@ -132,7 +105,7 @@ pytorch() {
   done
 }
 
-[ $# = 0 ] && set -- oldest newest clang x86 aarch64 pytorch
+[ $# = 0 ] && set -- oldest newest clang x86 pytorch
 for part in "$@"; do
   echo "== $part"
   "$part"

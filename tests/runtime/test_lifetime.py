@@ -8,12 +8,11 @@ import fastrnn
 from helpers import assert_same, build, random_problem
 from processes import on_linux, output
 
-pytestmark = on_linux
-
 PRELUDE = """
 import os, signal, sys, threading, time, numpy as np, fastrnn
 from fastrnn import _cpu
-signal.alarm(60)
+if hasattr(signal, "alarm"):
+    signal.alarm(60)
 fastrnn.set_num_threads(2)
 layer, x = fastrnn.LSTM(64, 128, seed=0), np.ones((16, 20, 64), np.float32)
 
@@ -61,14 +60,14 @@ def is_interrupted(call, owner=_cpu.Layer, name="forward", first=lambda: None):
         setattr(owner, name, function)
         entered.set()
         returned.extend(map(function, *zip(arguments)))  # no signal is handled between the two
-        signal.pause()
+        time.sleep(60)
     def handler(*_):
         first()
         raise KeyboardInterrupt
     setattr(owner, name, wrapper)
     signal.signal(signal.SIGINT, handler)
     sys.setswitchinterval(1000)  # so the sender runs only once the call has given up the GIL
-    threading.Thread(target=lambda: (entered.wait(), os.kill(os.getpid(), signal.SIGINT))).start()
+    threading.Thread(target=lambda: (entered.wait(), signal.raise_signal(signal.SIGINT))).start()
     try:
         call()
     except KeyboardInterrupt:
@@ -122,6 +121,7 @@ def test_a_signal_handler_may_call_the_layer_that_it_interrupts():
     """)
 
 
+@on_linux
 def test_ctrl_c_works_in_a_child_that_a_second_thread_forked():
     assert holds("""
         fork = lambda: print(in_a_child(lambda: is_interrupted(infer_for_long)))
@@ -131,6 +131,7 @@ def test_ctrl_c_works_in_a_child_that_a_second_thread_forked():
     """)
 
 
+@on_linux
 def test_a_fork_may_catch_other_threads_in_their_calls():
     assert holds("""
         train_in_the_background(3)
@@ -138,6 +139,7 @@ def test_a_fork_may_catch_other_threads_in_their_calls():
     """)
 
 
+@on_linux
 def test_children_of_a_pytorch_process_keep_to_its_thread_setting():
     """PyTorch's OpenMP workers, which fastrnn.torch has borrowed, do not exist in a child."""
     assert holds("""
@@ -190,6 +192,7 @@ def test_the_interpreter_exits_while_daemon_threads_are_in_calls():
     """)
 
 
+@on_linux
 def test_idle_workers_sleep_until_the_interpreter_exits():
     assert holds("""
         from pathlib import Path

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from devices import CPU_FEATURES
 from fastrnn import _cpu, _runtime
 from helpers import run_python
 from processes import PEAK_MEMORY, on_linux, output
@@ -21,6 +22,12 @@ def test_importing_needs_only_numpy_and_keeps_denormals():
         print((np.finfo(np.float32).tiny / np.float32(2)).view(np.uint32) != 0)
     """
     assert output(code).splitlines() == ["fastrnn", "True"]
+
+
+def test_the_instruction_sets_are_those_that_numpy_finds():
+    needs = {"avx512": ["AVX512DQ", "AVX512VL"], "avx2": ["AVX2", "FMA3"], "baseline": []}
+    found = [isa for isa, names in needs.items() if all(map(CPU_FEATURES.get, names))]
+    assert _cpu.available_isas() == found
 
 
 @pytest.mark.parametrize("cap", [None, *_cpu.available_isas()])

@@ -1,13 +1,11 @@
 """The CUDA back end under test: on the emulator, and on a GPU if there is one."""
 
-import ctypes
 import functools
-import platform
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__ as CPU_FEATURES
 
 import emulator
 import fastrnn
@@ -70,20 +68,17 @@ class CudaBackend(Backend):
 
 
 def has_bf16_products(backend):
-    """Asks the system, not the code under test."""
+    """Asks NumPy, not the code under test."""
     if isinstance(backend, CudaBackend):
         if not backend.emulated:
             pytest.skip("cuBLAS may keep more precision than it is asked for")
         return True
-    return (
-        fastrnn.build_info()["isa"] == "avx512"
-        and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    )
+    return fastrnn.build_info()["isa"] == "avx512" and CPU_FEATURES["AVX512BF16"]
 
 
 def has_integer_products(precision):
-    """Whether the current instruction set rounds to that precision, by the system's account."""
-    isa, flags = fastrnn.build_info()["isa"], Path("/proc/cpuinfo").read_text()
-    if platform.machine() == "aarch64":  # under QEMU, the file is the host's
-        return precision == "int8" and bool(ctypes.CDLL(None).getauxval(16) & 1 << 20)
-    return isa == "avx2" or (isa == "avx512" and "avx512_vnni" in flags)
+    """Whether the current instruction set rounds to that precision, by NumPy's account."""
+    if CPU_FEATURES["ASIMDDP"]:
+        return precision == "int8"
+    isa = fastrnn.build_info()["isa"]
+    return isa == "avx2" or (isa == "avx512" and CPU_FEATURES["AVX512VNNI"])

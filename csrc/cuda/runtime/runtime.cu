@@ -129,11 +129,28 @@ Staging idle_staging(std::vector<Staging>& pool, Index bytes) {
   return pool.emplace_back(staging);
 }
 
+std::string driver_needed() {
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  const std::string release = kMajor == 12   ? " (release 525)"
+                              : kMajor == 13 ? " (release 580)"
+                                             : "";
+  int found = 0;
+  cudaDriverGetVersion(&found);
+  return "this build needs the driver for CUDA " + std::to_string(kMajor) + release +
+         " or a later one, and found " +
+         (found ? "that for CUDA " + std::to_string(found / 1000) : "none");
+}
+
 }  // namespace
 
 int device_count() {
   int count = 0;
-  check(cudaGetDeviceCount(&count), "find a GPU");
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    cudaGetLastError();
+    throw std::runtime_error(driver_needed());
+  }
+  check(status, "find a GPU");
   return count;
 }
 

@@ -83,6 +83,7 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(module)
 
 
+os.environ.setdefault("FASTRNN_RUN_PID", str(os.getpid()))
 sys.meta_path[:0] = [_Watcher(framework) for framework in FRAMEWORKS]
 atexit.register(_report)
 _run_the_one_that_this_hides()

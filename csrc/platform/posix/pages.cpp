@@ -34,7 +34,12 @@ void unmap_pages(std::byte* data, std::size_t bytes) { munmap(data, bytes); }
 
 void discard_pages(std::byte* data, std::size_t kept, std::size_t bytes) {
   const std::size_t page = sysconf(_SC_PAGESIZE), first = (kept + page - 1) / page * page;
-  madvise(data + first, bytes - first, MADV_DONTNEED);
+#ifdef __APPLE__
+  constexpr int kDiscard = MADV_FREE;  // after MADV_DONTNEED, macOS would keep their contents
+#else
+  constexpr int kDiscard = MADV_DONTNEED;
+#endif
+  madvise(data + first, bytes - first, kDiscard);
 }
 
 std::byte* allocate_aligned(std::size_t bytes, std::size_t alignment) {

@@ -15,7 +15,10 @@ void on_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
 std::size_t stack_left() {
   thread_local const std::uintptr_t end = [] {
     void* lowest = nullptr;
-#ifdef __linux__
+#if defined(__APPLE__)
+    lowest = static_cast<char*>(pthread_get_stackaddr_np(pthread_self())) -
+             pthread_get_stacksize_np(pthread_self());
+#elif defined(__linux__)
     std::size_t size;
     if (pthread_attr_t attributes; pthread_getattr_np(pthread_self(), &attributes) == 0) {
       pthread_attr_getstack(&attributes, &lowest, &size);
