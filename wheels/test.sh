@@ -46,7 +46,7 @@ test_linux-aarch64() {
 # Wine 8's own C library lacks functions that NumPy calls, and conda's Python brings Microsoft's.
 # Without wbemprox, Python's `platform` does not ask for what Wine lacks.
 test_win-64() {
-  install "$python/Lib/site-packages" colorama
+  install "$python/Lib/site-packages" colorama "hypothesis<6.156"  # later ones need a newer Wine
   export WINEPREFIX=$work/$platform/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;wbemprox="
   wine winecfg -v win10
   run=(wine "$python/python.exe")

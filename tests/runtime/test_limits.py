@@ -4,15 +4,16 @@ import pytest
 
 from processes import PEAK_MEMORY, on_linux, output
 
+pytestmark = on_linux
+
 CAPPED = """
-import threading, numpy as np, fastrnn
+import resource, threading, numpy as np, fastrnn
 from pathlib import Path
 fastrnn.set_num_threads(2)
 layer, x = fastrnn.LSTM(8, 64, seed=0), np.ones((64, 50, 8), np.float32)
 expected = layer(x)[0]
 
 def allow(megabytes):
-    import resource
     used = int(Path("/proc/self/status").read_text().split("VmSize:")[1].split()[0]) << 10
     hard = resource.getrlimit(resource.RLIMIT_AS)[1]
     resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), hard))
@@ -44,7 +45,6 @@ TOO_LARGE = {
 }
 
 
-@on_linux
 def test_a_size_that_overflows_or_does_not_fit_raises_and_harms_nothing():
     code = f"""
         allow(500)
@@ -56,7 +56,6 @@ def test_a_size_that_overflows_or_does_not_fit_raises_and_harms_nothing():
         assert line.startswith(start)
 
 
-@on_linux
 def test_memory_may_run_out_anywhere_in_a_call():
     """As the cap rises, the failure moves through results, scratch, threads and their scratch."""
     code = """
@@ -77,7 +76,6 @@ def test_memory_may_run_out_anywhere_in_a_call():
     assert output(code, CAPPED) == "True 5"
 
 
-@on_linux
 def test_cached_blocks_give_way_under_a_memory_cap():
     code = """
         allow(240)
@@ -109,7 +107,6 @@ def test_a_thread_with_a_small_stack_works_or_is_told_so(precision):
     assert all(line == "ok" or "KiB of stack" in line for line in outcomes)
 
 
-@on_linux
 @pytest.mark.parametrize(
     "call",
     [

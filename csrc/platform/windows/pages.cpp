@@ -18,7 +18,8 @@ void unmap_pages(std::byte* data, std::size_t) { VirtualFree(data, 0, MEM_RELEAS
 void discard_pages(std::byte* data, std::size_t kept, std::size_t bytes) {
   constexpr std::size_t kPage = 4096;
   const std::size_t first = (kept + kPage - 1) / kPage * kPage;
-  DiscardVirtualMemory(data + first, bytes - first);
+  VirtualAlloc(data + first, bytes - first, MEM_RESET, PAGE_READWRITE);
+  VirtualUnlock(data + first, bytes - first);  // takes unlocked pages out of the working set
 }
 
 std::byte* allocate_aligned(std::size_t bytes, std::size_t alignment) {
