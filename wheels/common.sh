@@ -3,6 +3,7 @@ set -euo pipefail
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 work=$checkout/build/wheels
 dist=$checkout/dist
+release=fastrnn-$(sed -n 's/^version = "\(.*\)"/\1/p' "$checkout/pyproject.toml")
 PYTHONS=${PYTHONS:-3.14 3.15}
 PLATFORMS=${PLATFORMS:-linux-64 linux-aarch64 win-64 osx-arm64}
 
@@ -31,10 +32,11 @@ fetch() {
 
 # Calls a function for each wheel, with these variables set. One failure does not stop the others.
 for_each_wheel() {
-  local platform version abi tag python gcc failed=()
+  local platform version abi tag wheel python gcc failed=()
   for platform in $PLATFORMS; do
     for version in $PYTHONS; do
       abi=cp${version/./} tag=${tags[$platform]}
+      wheel=$dist/$release-$abi-$abi-$tag.whl
       python=$work/$platform/python$version gcc=$work/$platform/gcc
       echo "== $abi-$tag"
       # Within a condition, bash would ignore -e.

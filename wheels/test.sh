@@ -72,8 +72,7 @@ test_osx-arm64() {
 }
 
 test_wheel() {
-  local wheel run
-  wheel=$(ls -t "$dist"/fastrnn-*-"$abi-$tag".whl | head -1)
+  ls "$wheel"
   fetch_python
   "test_$platform"
 }
