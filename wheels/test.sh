@@ -40,7 +40,9 @@ test_linux-aarch64() {
   install "$python/lib/python$version/site-packages"
   fetch_gcc
   run=(qemu-aarch64 -cpu cortex-a76 -L "$gcc/aarch64-conda-linux-gnu/sysroot" "$python/bin/python")
-  check "${emulated[@]}"
+  # QEMU 7.2 itself aborts when a forked child starts a thread.
+  PYTEST_ADDOPTS="--deselect tests/runtime/test_threads.py::test_a_forked_child" \
+    check "${emulated[@]}"
 }
 
 # Wine 8's own C library lacks functions that NumPy calls, and conda's Python brings Microsoft's.
