@@ -50,6 +50,7 @@ test_linux-aarch64() {
 test_win-64() {
   install "$python/Lib/site-packages" colorama "hypothesis<6.156"  # later ones need a newer Wine
   export WINEPREFIX=$work/$platform/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;wbemprox="
+  exec </dev/null > >(cat) 2>&1  # its Python does not start if the output is a file
   wine winecfg -v win10
   run=(wine "$python/python.exe")
   check "${native[@]}"
