@@ -30,7 +30,7 @@ test_linux-64() {
   fetch_gcc
   # On the oldest C library that the tag promises.
   local glibc=$gcc/x86_64-conda-linux-gnu/sysroot/lib64
-  "$glibc/ld-linux-x86-64.so.2" --library-path "$glibc" "$python/bin/python" -m fastrnn
+  "$glibc/ld-linux-x86-64.so.2" --library-path "$glibc:$gcc/lib" "$python/bin/python" -m fastrnn
   run=("$python/bin/python")
   check "${native[@]}" gpu/test_cuda_setup.py::test_a_cuda_build_without_its_driver_runs_on_the_cpu
 }
