@@ -82,7 +82,7 @@ struct Pipeline {
 
   // Returns the number of tasks.
   int cut(const std::vector<double>& costs, double bound) {
-    cuts.assign(1, 0);
+    cuts = {0};
     double load = 0;
     for (int i = 0; i < int(costs.size()); load += costs[i++]) {
       if (load + costs[i] > 1.001 * bound) cuts.push_back(i), load = 0;
