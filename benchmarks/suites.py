@@ -241,7 +241,7 @@ SUITES = {
         3,
         (
             _ours("custom_torch", "as_custom", "torch"),
-            replace(_ours("accelerated", "train", "torch"), name="built-in"),
+            replace(_ours("accelerated", "train", "torch"), name="built-in", allocators=ALLOCATORS),
         ),
     ),
     "penalty": Suite(

@@ -18,6 +18,8 @@ struct WrongType : std::logic_error {
   using std::logic_error::logic_error;
 };
 
+inline constexpr Index kMaxWidth = 1 << 26;  // of any value
+
 struct Shape {
   static constexpr int kMaxRank = 4;
   int rank = 0;

@@ -9,7 +9,7 @@
 namespace fastrnn::api {
 namespace {
 
-constexpr Index kMaxWidth = 1 << 26, kMaxLayers = 1 << 12;
+constexpr Index kMaxLayers = 1 << 12;
 
 void require(bool condition, const std::string& rule) {
   if (!condition) throw std::invalid_argument(rule);

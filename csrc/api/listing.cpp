@@ -9,7 +9,7 @@
 namespace fastrnn::api {
 namespace {
 
-constexpr Index kMaxWidth = 1 << 26, kMaxValues = UINT16_MAX;
+constexpr Index kMaxValues = UINT16_MAX;
 
 // What a value may be used for.
 enum class Role {

@@ -65,6 +65,7 @@ def test_it_runs_on_the_cpu(sources, tmp_path):
     package = shutil.copytree(ROOT / "python" / "fastrnn", tmp_path / "fastrnn")
     folders = ("api", "core", "platform", "cpu", "bindings")
     files = [file for folder in folders for file in sorted((sources / folder).rglob("*.cpp"))]
+    files = [file for file in files if file.parent.name != "windows"]
     compile_together(
         sources,
         [file for file in files if not file.name.startswith(("bf16", "integer", "cuda"))],
