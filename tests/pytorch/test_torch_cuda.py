@@ -13,7 +13,7 @@ from devices import PERSISTENT, CudaBackend
 from emulator import controls
 from emulator import pytorch as stand_in
 from fastrnn import _gpu
-from fastrnn.torch import _backend, _enable, _wins
+from fastrnn.torch import _backend, _enable, _passes, _wins
 from torch_device import LENGTHS, Device, each_place, opened
 from torch_helpers import (
     MODULES,
@@ -218,6 +218,7 @@ def test_without_the_cuda_build_pytorch_does_the_work(device, monkeypatch):
     module, x = build("gru"), randn(T, B, WIDTH)
     monkeypatch.setattr(_gpu, "extension", missing)
     _backend._has_cuda.cache_clear()
+    _passes.layer_of.cache_clear()
     device.compare(run, module, *random_input(module))
     with device(), pytest.raises(RuntimeError, match="has no CUDA"):
         device.put(module)(device.put(x), lengths=LENGTHS)
