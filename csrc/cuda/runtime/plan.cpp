@@ -1,5 +1,5 @@
-// Costs are in clock cycles. They come from instruction counts and the usual latencies of
-// Ampere and Hopper, not from measurement, and serve only to rank plans.
+// Costs are in clock cycles, and serve only to rank plans. They come from instruction counts and
+// the usual latencies, adjusted to the times of forced plans on an H100.
 #include "cuda/runtime/plan.h"
 
 #include <algorithm>
@@ -104,21 +104,23 @@ double step_cost(const Plan& plan) {
   const double work = one_pass * ceil_div(plan.rows, rows_at_once(plan.arithmetic)) + kPointwise +
                       8.0 * plan.terms + plan.rows * plan.units;
   if (plan.route == Route::kBlock) return plan.laps * (work + kBlockExchange);
+  // Laps hide each other's latency, but not their transfers.
   if (plan.route == Route::kCluster) {
-    const double transfer = 15.0 * plan.slices + plan.received_bytes / kPeerBytesPerCycle;
-    return std::max(plan.laps * std::max(work, transfer), work + kClusterExchange + transfer);
+    const double transfer = 5.0 * plan.slices + plan.received_bytes / kPeerBytesPerCycle;
+    return plan.laps * (work + transfer) + kClusterExchange;
   }
   const double moved =
       (plan.pass == PassKind::kForward ? 1 : 2) * plan.read_vectors * sizeof(Words);
   const double busy = work + kL2Latency + moved / kL2BytesPerCycle;
-  return std::max(plan.laps * busy, busy + kGridExchange);
+  return plan.laps * busy + kGridExchange;
 }
 
 double stepwise_cost(const Stack& stack, const Value& product, Index batch, Index steps,
                      const Machine& machine) {
   const double share = double(batch) * stack.directions() * product.units / machine.multiprocessors;
-  const double rate =
-      usable(stack.precision, machine) == Precision::kHighest ? 80 : 500;  // multiply-adds a cycle
+  const bool strict = usable(stack.precision, machine) == Precision::kHighest;
+  // Multiply-adds a cycle.
+  const double rate = is_half(stored_type(stack, machine)) ? 1600 : strict ? 80 : 800;
   const double busy =
       share * product.width() / rate + share * 16 * sizeof(float) / kMemoryBytesPerCycle;
   const double launches = kKernelLaunch + stack.directions() * kBlasLaunch;
