@@ -11,30 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastrnn.jax
-from random_steps import RandomStep
+from random_steps import ACTIVATIONS, ARRAY_FUNCTIONS, RandomStep
 
 OPS = types.SimpleNamespace(
-    **{
-        name: getattr(jnp, name)
-        for name in [
-            "tanh",
-            "exp",
-            "log",
-            "sqrt",
-            "log1p",
-            "expm1",
-            "clip",
-            "where",
-            "maximum",
-            "minimum",
-            "concatenate",
-            "einsum",
-        ]
-    },
-    **{
-        name: getattr(jax.nn, name)
-        for name in ("sigmoid", "relu", "elu", "gelu", "silu", "softplus")
-    },
+    **{name: getattr(jnp, name) for name in ARRAY_FUNCTIONS},
+    **{name: getattr(jax.nn, name) for name in ACTIVATIONS},
+    sigmoid=jax.nn.sigmoid,
     detach=jax.lax.stop_gradient,
     layer_norm=lambda a: jax.nn.standardize(a, epsilon=0.01),
     rms_norm=lambda a: a * jax.lax.rsqrt(jnp.mean(a**2, -1, keepdims=True) + 0.01),

@@ -9,30 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastrnn.torch as fast
-from random_steps import RandomStep
+from random_steps import ACTIVATIONS, ARRAY_FUNCTIONS, RandomStep
 from torch_device import opened
 
 OPS = types.SimpleNamespace(
-    **{
-        name: getattr(torch, name)
-        for name in [
-            "tanh",
-            "sigmoid",
-            "exp",
-            "log",
-            "sqrt",
-            "log1p",
-            "expm1",
-            "clip",
-            "detach",
-            "where",
-            "maximum",
-            "minimum",
-            "concatenate",
-            "einsum",
-        ]
-    },
-    **{name: getattr(F, name) for name in ("relu", "elu", "gelu", "silu", "softplus")},
+    **{name: getattr(torch, name) for name in ARRAY_FUNCTIONS},
+    **{name: getattr(F, name) for name in ACTIVATIONS},
+    sigmoid=torch.sigmoid,
+    detach=torch.detach,
     layer_norm=lambda a: F.layer_norm(a, a.shape[-1:], eps=0.01),
     rms_norm=lambda a: F.rms_norm(a, a.shape[-1:], eps=0.01),
 )

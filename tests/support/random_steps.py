@@ -2,6 +2,13 @@
 
 import numpy as np
 
+# What `ops` takes under the same name from a framework's array functions, and from its activations.
+ARRAY_FUNCTIONS = [
+    "tanh", "exp", "log", "sqrt", "log1p", "expm1", "clip", "where", "maximum", "minimum",
+    "concatenate", "einsum",
+]  # fmt: skip
+ACTIVATIONS = ["relu", "elu", "gelu", "silu", "softplus"]
+
 UNARY = {
     "tanh": lambda ops, a: ops.tanh(a),
     "sigmoid": lambda ops, a: ops.sigmoid(a),

@@ -11,13 +11,25 @@ def relu(x: Node) -> Node:
     return select(x <= 0, 0, x)
 
 
+def hardtanh(x: Node, min_val: float = -1, max_val: float = 1) -> Node:
+    return select(x <= min_val, min_val, select(x >= max_val, max_val, x))
+
+
+def relu6(x: Node) -> Node:
+    return hardtanh(x, 0, 6)
+
+
 def absolute(x: Node) -> Node:
     """Its slope at 0 is 0."""
     return x * sign(x)
 
 
+def unequal(a: Node, b: Operand) -> Node:
+    return 1 - apply("equal", a, b)
+
+
 def truth(x: Node) -> Node:
-    return 1 - apply("equal", x, 0)
+    return unequal(x, 0)
 
 
 def sign(x: Node) -> Node:

@@ -34,7 +34,7 @@ _POINTWISE: dict[str, Callable[..., Node]] = {
     },
     "add_any": operator.add,
     "div": operator.truediv,
-    "ne": lambda a, b: 1 - apply("equal", a, b),
+    "ne": functions.unequal,
     "and": operator.mul,
     "or": functools.partial(apply, "maximum"),
     "not": lambda x: 1 - x,
@@ -52,7 +52,7 @@ _ON_TRUTHS = "and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "select_n",
 # JAX's functions that have a rule of their own for the derivative: one function for each result.
 _OWN_RULES: dict[str, list[Callable[..., Node]]] = {
     "relu": [functions.relu],
-    "relu6": [lambda x: select(x <= 0, 0, select(x >= 6, 6, x))],
+    "relu6": [functions.relu6],
     "logaddexp": [functions.log_add_exp],
     "_logaddexp": [functions.log_add_exp],
     "_soft_sign_and_scale": [

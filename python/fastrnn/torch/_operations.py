@@ -87,10 +87,6 @@ def _limited(beyond: Callable[[Node, Node], Node], x: Node, limit: Node) -> Node
     return result if limit.op == "number" else select(apply("equal", limit, limit), result, limit)
 
 
-def _hardtanh(x: Node, min_val: float = -1, max_val: float = 1) -> Node:
-    return select(x <= min_val, min_val, select(x >= max_val, max_val, x))
-
-
 def _elu(x: Node, alpha: float = 1) -> Node:
     # Where the other side is chosen, an overflow would still turn the gradient into NaN.
     return select(x > 0, x, select(x > 0, 0, x).apply("expm1") * alpha)
@@ -303,18 +299,18 @@ _ENTRIES: dict[str, Entry] = {
     "gt": _pointwise(operator.gt),
     "ge": _pointwise(operator.ge),
     "eq __eq__": _own("equal"),
-    "ne": _pointwise(lambda a, b: 1 - apply("equal", a, b)),
+    "ne": _pointwise(functions.unequal),
     "logical_and __and__": _pointwise(lambda a, b: functions.truth(a) * functions.truth(b)),
     "logical_or __or__": _pointwise(
         lambda a, b: apply("maximum", functions.truth(a), functions.truth(b))
     ),
     "logical_not __invert__": _pointwise(lambda x: apply("equal", x, 0)),
     "relu": _activation(functions.relu),
-    "relu6": _activation(lambda x: _hardtanh(x, 0, 6)),
+    "relu6": _activation(functions.relu6),
     "leaky_relu": _activation(lambda x, negative_slope=0.01: select(x > 0, x, x * negative_slope)),
-    "hardtanh": _activation(_hardtanh),
-    "hardsigmoid": _activation(lambda x: _hardtanh(x + 3, 0, 6) / 6),
-    "hardswish": _activation(lambda x: x * _hardtanh(x + 3, 0, 6) / 6),
+    "hardtanh": _activation(functions.hardtanh),
+    "hardsigmoid": _activation(lambda x: functions.relu6(x + 3) / 6),
+    "hardswish": _activation(lambda x: x * functions.relu6(x + 3) / 6),
     "elu": _activation(_elu),
     "selu": _activation(lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805),
     "gelu": _activation(_gelu),
