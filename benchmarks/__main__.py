@@ -41,10 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.all_variants,
     )
 
-    before = machine.describe(libraries, settings)
+    on_gpu = suite.on_gpu and not options.rehearse
+    try:
+        setup = machine.describe(libraries, settings, on_gpu)
+    except RuntimeError as error:
+        sys.exit(str(error))
     results = runner.run(suite, [ours, *peers], _with_progress(options.rows), settings)
-    # Measured twice, since a moment of other load would lower the peak and flatter the shares.
-    setup = max(before, machine.describe(libraries, settings), key=itemgetter("peak_gflops"))
+    if not on_gpu:
+        # Measured twice, since a moment of other load would lower the peak and flatter the shares.
+        setup = max(setup, machine.describe(libraries, settings), key=itemgetter("peak_gflops"))
     report = Report(suite.title, setup, left_out, results, suite.baseline, suite.like_for_like)
 
     print(table.render(report))

@@ -10,6 +10,7 @@ from .rows import Arrays
 TOLERANCE = {"float32": 5e-4, "float64": 1e-10}
 # Of `relative_error`: room for bfloat16's eight bits, but not for another function.
 NARROW_TOLERANCE = 0.1
+GPU_TOLERANCE = {"highest": 1e-4, "tf32": 1e-2, "bf16": 5e-2, "fp16": 1e-2}
 # Of `relative_error`: room for rounding that training has grown, not for a gradient 1% off.
 JOB_TOLERANCE = 2e-3
 # Of `relative_error`: room for a few units that rounding puts on the other side of a corner.

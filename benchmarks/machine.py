@@ -23,10 +23,10 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def describe(packages: Iterable[str], settings: Settings) -> dict[str, Any]:
+def describe(packages: Iterable[str], settings: Settings, on_gpu: bool = False) -> dict[str, Any]:
     process = Process(settings.threads, settings.isa_cap)
     try:
-        function = f"{__package__}.contenders.ours:machine"
+        function = f"{__package__}.contenders.{'on_gpu' if on_gpu else 'ours'}:machine"
         measured = process.call(worker.call, function, settings.dtype, settings.threads)
     finally:
         process.close()

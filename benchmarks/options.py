@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from . import allocators, workloads
+from .agreement import GPU_TOLERANCE
 from .machine import usable_cpus
 from .rows import (
     CELLS_WITH,
@@ -17,6 +18,8 @@ from .rows import (
     CellLoop,
     CustomCell,
     KerasJob,
+    Loss,
+    OnGpu,
     Penalised,
     Ragged,
     Recurrent,
@@ -24,7 +27,7 @@ from .rows import (
     WholeJob,
     WithOption,
 )
-from .suites import JOB_SUITES, ROUNDED_SUITES, SUITES, Contender, Suite
+from .suites import GPU_SUITES, JOB_SUITES, ROUNDED_SUITES, SUITES, Contender, Suite
 from .worker import ISA_CAPS
 
 
@@ -35,6 +38,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     try:
         options.suite = _suite(options)
         options.rows = _rows(options.suite, options)
+        if options.suite.on_gpu:
+            options.rows = _on_gpu(options)
         options.peers = _peers(options.suite, options.peers)
     except ValueError as error:
         parser.error(str(error))
@@ -53,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     sizes = "; ".join(f"{name}: {suite.sizes}" for name, suite in SUITES.items() if suite.sizes)
-    add("suite", nargs="?", choices=SUITES, default="train", help="default: train")
+    add("suite", nargs="?", choices=SUITES | GPU_SUITES, default="train", help="default: train")
     add("--rows", nargs="+", metavar="NAME", help="named rows (default: all of them)")
     add("--shape", nargs="+", action="extend", default=[], type=_sizes, help=sizes)
     add("--random", type=_positive(int), default=0, metavar="N", help="N random shapes")
@@ -73,10 +78,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=("float32", "float64"), default="float32")
     add(
         "--precision",
-        choices=("highest", "tf32", "bf16", "int8"),
-        default="highest",
-        help="for train and infer",
+        choices=(*GPU_TOLERANCE, "int8"),
+        help="for train and infer (default: highest), and on a GPU (default: all)",
     )
+    add("--rehearse", action="store_true", help="run a GPU's suite on the CPU")
     add("--isa", choices=ISA_CAPS, help="cap every contender's instruction set")
     add("--scaling", action="store_true", help="against fastrnn on one thread, not the peers")
     add("--all-variants", action="store_true", help="time each in full, with no screening (slow)")
@@ -124,11 +129,19 @@ def _require_known(option: str, names: Sequence[str], known: Collection[str]) ->
 
 
 def _suite(options: argparse.Namespace) -> Suite:
-    suite = SUITES[options.suite]
-    if options.precision != "highest":
+    suite = (SUITES | GPU_SUITES)[options.suite]
+    if suite.on_gpu:
+        if options.precision == "int8" or options.dtype != "float32" or options.memory:
+            raise ValueError(
+                "--precision int8, --dtype and --memory do not apply to a GPU's suites"
+            )
+    elif options.rehearse:
+        raise ValueError("--rehearse applies only to a GPU's suites")
+    elif options.precision not in (None, "highest"):
         if (options.suite, options.precision) not in ROUNDED_SUITES or options.dtype != "float32":
             raise ValueError(
-                "--precision applies only to infer and, but for int8, train, in float32"
+                "--precision: on the CPU, float32 has tf32 and bf16 in train and infer, and int8 "
+                "in infer"
             )
         suite = ROUNDED_SUITES[options.suite, options.precision]
     if options.framework:
@@ -146,7 +159,7 @@ def _suite(options: argparse.Namespace) -> Suite:
 
 
 def _rows(suite: Suite, options: argparse.Namespace) -> list[Row]:
-    named = workloads.NAMED[suite.kind]
+    named = (workloads.NAMED_ON_GPU if suite.on_gpu else workloads.NAMED)[suite.kind]
     names = options.rows or ([] if options.shape or options.random else list(named))
     _require_known("--rows", names, named)
     shapes = {name: named[name] for name in names}
@@ -181,6 +194,16 @@ def _rows(suite: Suite, options: argparse.Namespace) -> list[Row]:
     for i in range(options.random):
         rows.append(Recurrent(f"random{i + 1}", cells[i % len(cells)], *next(stream)))
     return rows
+
+
+def _on_gpu(options: argparse.Namespace) -> list[Row]:
+    # Given logits meet no product, so tf32 would change nothing.
+    usual = [name for name in GPU_TOLERANCE if name != "tf32" or options.suite.kind is not Loss]
+    return [
+        OnGpu(row, precision, "cpu" if options.rehearse else "cuda")
+        for row in options.rows
+        for precision in ([options.precision] if options.precision else usual)
+    ]
 
 
 def _peers(suite: Suite, names: Sequence[str] | None) -> list[Contender]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from .allocators import DEFAULT
-from .rows import GATES, Row
+from .rows import Row
 from .suites import OURS
 
 
@@ -21,7 +22,7 @@ class Outcome:
     calls: int = 0
     why: str = ""
     baseline_seconds: float | None = None
-    error: float | None = None  # Against float64, in suites of a narrower precision.
+    error: float | None = None  # Against the exact results, in suites of a narrower precision.
     megabytes: float | None = None
     screening_seconds: float | None = None  # All that a variant has if it was screened out.
     variant: str = ""  # Which of the `variants` this is.
@@ -86,13 +87,13 @@ class Report:
     def geometric_mean(self) -> float | None:
         return _mean(self.ratios)
 
-    @property
-    def geometric_mean_by_cell(self) -> dict[str, float]:
-        means = {
-            cell: _mean(r.ratio for r in self.results if getattr(r.row, "cell", None) == cell)
-            for cell in GATES
-        }
-        return {cell: mean for cell, mean in means.items() if mean}
+    def geometric_mean_by(self, attribute: str) -> dict[str, float]:
+        """For each cell or precision, if the rows have one."""
+        groups = defaultdict(list)
+        for result in self.results:
+            if result.ratio and (value := getattr(result.row, attribute, None)):
+                groups[value].append(result.ratio)
+        return {value: statistics.geometric_mean(ratios) for value, ratios in groups.items()}
 
     @property
     def geometric_mean_like_for_like(self) -> float | None:
@@ -122,6 +123,6 @@ class Report:
             **asdict(self),
             "results": results,
             "geometric_mean": self.geometric_mean,
-            "geometric_mean_by_cell": self.geometric_mean_by_cell,
+            "geometric_mean_by_cell": self.geometric_mean_by("cell"),
             "geometric_mean_like_for_like": self.geometric_mean_like_for_like,
         }

@@ -418,4 +418,30 @@ class JaxJob(WholeJob):
     """The data of this name in jobs/jax_models.py."""
 
 
-Row = Recurrent | Ragged | Loss | LinearLoss | WholeJob
+@dataclass(frozen=True)
+class OnGpu:
+    """A problem in one precision. Its inputs are drawn on the device."""
+
+    problem: Recurrent | Loss | LinearLoss
+    precision: str
+    device: str = "cuda"
+
+    forward_flops: ClassVar[int] = 0  # Not counted.
+
+    @property
+    def label(self) -> str:
+        return f"{self.problem.label} {self.precision}"
+
+    @property
+    def shape(self) -> str:
+        return self.problem.shape
+
+    @property
+    def cell(self) -> str | None:
+        return getattr(self.problem, "cell", None)
+
+    def inputs(self, draw: Draw) -> Arrays:
+        return {}
+
+
+Row = Recurrent | Ragged | Loss | LinearLoss | WholeJob | OnGpu

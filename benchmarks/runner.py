@@ -13,7 +13,7 @@ from . import agreement, worker
 from .contenders import Unsupported
 from .processes import Process
 from .results import Outcome, RowResult
-from .rows import Arrays, Row, WithOption
+from .rows import Arrays, OnGpu, Row, WithOption
 from .suites import OURS, Contender, Suite, missing
 from .variants import Variant
 
@@ -79,7 +79,7 @@ class Race:
         if self.suite.exact:
             process = self._process(entries[0])
             process.call(worker.build, "", self.suite.exact, {}, *self._problem(process))
-            self.expected = "float64", process.call(worker.first_results, "")
+            self.expected = "the exact results", process.call(worker.first_results, "")
         if self.settings.all_variants or self.suite.like_for_like:
             self._time(self._check(entries))
         else:
@@ -153,7 +153,10 @@ class Race:
         whose, expected = self.expected
         if self.suite.exact:
             error = agreement.relative_error(found, expected)
-            if error <= agreement.NARROW_TOLERANCE:
+            allowed = agreement.NARROW_TOLERANCE
+            if isinstance(self.row, OnGpu):
+                allowed = agreement.GPU_TOLERANCE[self.row.precision]
+            if error <= allowed:
                 return Outcome("ok", error=error)
             return Outcome("differs", why=f"against {whose}, by {error:.2g}")
         corners = isinstance(self.row, WithOption) and self.row.option in ("relu", "hard_sigmoid")

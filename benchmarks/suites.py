@@ -60,6 +60,7 @@ class Suite:
     exact: str = ""  # A function like a contender's. If given, errors are measured against it.
     difference: Callable[[Arrays, Arrays, str], str | None] = agreement.difference
     like_for_like: bool = False  # Also report the speed-up with all under the default allocator.
+    on_gpu: bool = False  # Each row of its kind then becomes an `OnGpu` for each precision.
 
 
 # name: its module under contenders/, the ending of its functions' names, the packages it needs
@@ -255,6 +256,25 @@ SUITES = {
     "recipes": _jobs(
         "Whole PyTorch jobs, with and without the one line and the two recipes", "job_with_recipes"
     ),
+}
+
+
+def _on_gpu(name: str, function: str = "train") -> Suite:
+    theirs = f"{_PACKAGE}.on_gpu:{function}"
+    peer = Contender("torch", theirs, ("torch",), allocators=(DEFAULT,))
+    return replace(
+        SUITES[name],
+        contenders=(_ours("on_gpu", f"{function}_ours", "torch"), peer),
+        exact=f"{theirs}_exact",
+        on_gpu=True,
+    )
+
+
+GPU_SUITES = {
+    "gpu": _on_gpu("train"),
+    "gpu-infer": _on_gpu("infer", "infer"),
+    "gpu-loss": _on_gpu("loss"),
+    "gpu-linear-loss": _on_gpu("linear-loss"),
 }
 
 

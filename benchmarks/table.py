@@ -11,15 +11,18 @@ from .worker import UNCAPPED
 
 def heading(report: Report) -> str:
     setup = report.setup
+    if "gpu" in setup:
+        return f"{report.title}, {setup['gpu']}"
     threads = f"{setup['threads']} thread{'s' if setup['threads'] > 1 else ''}"
     return f"{report.title}, {setup['dtype']}, {threads}, {setup['cpu']} ({setup['isa']})"
 
 
 def render(report: Report) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report.setup["versions"].items())
+    peak = report.setup.get("peak_gflops")
     intro = [
         f"{heading(report)}.",
-        f"Median times in ms. FMA peak: {report.setup['peak_gflops']:.0f} GFLOP/s.",
+        "Median times in ms." + (f" FMA peak: {peak:.0f} GFLOP/s." if peak else ""),
         f"Peers: {versions}." if versions else "No peers: the results were not checked.",
     ]
     cells = [_cells(report, result) for result in report.results]
@@ -98,9 +101,10 @@ def _notes(report: Report) -> list[str]:
             f"{report.geometric_mean:.2f}x ({len(report.ratios)} of {len(report.results)} rows, "
             f"lowest {min(report.ratios):.2f}x)."
         )
-    if by_cell := report.geometric_mean_by_cell:
-        means = ", ".join(f"{cell.upper()} {mean:.2f}x" for cell, mean in by_cell.items())
-        notes.append(f"By cell: {means}.")
+    for attribute in ("cell", "precision"):
+        if means := report.geometric_mean_by(attribute):
+            listed = ", ".join(f"{value.upper()} {mean:.2f}x" for value, mean in means.items())
+            notes.append(f"By {attribute}: {listed}.")
     if mean := report.geometric_mean_like_for_like:
         notes.append(f"Like for like, with both under the default allocator: {mean:.2f}x.")
     notes += _winning_variants(report)

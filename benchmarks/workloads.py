@@ -96,6 +96,26 @@ NAMED = {
     JaxJob: {name: KERAS_JOBS[name] for name in ("multiply", "forecaster")},
 }
 
+NAMED_ON_GPU = {
+    Recurrent: {
+        **{name: RECURRENT[name] for name in ("hydro", "char", "utter", "ptb")},
+        "narrow": (200, 32, 16, 64, 1),
+        "h256": (200, 64, 256, 256, 1),
+        "h512": (200, 32, 512, 512, 1),
+        "h512-b64": (200, 64, 512, 512, 1),
+        "h768": (200, 16, 768, 768, 1),
+        "h1024": (200, 32, 1024, 1024, 1),
+        "h1024-b64": (100, 64, 1024, 1024, 1),
+        "h256-b256": (100, 256, 256, 256, 1),
+        "h1024-b256": (100, 256, 1024, 1024, 1),
+        "ragged": (200, 64, 128, 128, 1),
+        "ragged-h512": (200, 32, 512, 512, 1),
+        "resets": (128, 32, 64, 128, 1),
+    },
+    Loss: {"char": (1024, 512, 65), "ptb": (70, 128, 10_000), "gpt2": (512, 4, 50_257)},
+    LinearLoss: {"ptb": (70, 128, 512, 10_000), "gpt2": (512, 16, 768, 50_257)},
+}
+
 # Bounds on a random shape, as an LSTM: about the work and memory of the largest named ones.
 MAX_FORWARD_FLOPS = 10e9
 MAX_ACTIVATIONS = 32e6

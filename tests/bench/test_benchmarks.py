@@ -37,11 +37,12 @@ from benchmarks.results import Report
 from benchmarks.rows import (
     OPTIONS,
     Draw,
+    OnGpu,
     Recurrent,
     WholeJob,
     WithOption,
 )
-from benchmarks.suites import JOB_SUITES, ROUNDED_SUITES, SUITES, Contender, missing
+from benchmarks.suites import GPU_SUITES, JOB_SUITES, ROUNDED_SUITES, SUITES, Contender, missing
 from benchmarks.variants import Variant
 from devices import has_integer_products
 
@@ -97,6 +98,22 @@ def test_every_peer_agrees(name, peer, processes):
         else:
             expected = first_results(processes, suite.contenders[0], row)
             assert suite.difference(first_results(*arguments), expected, "float32") is None
+
+
+@pytest.mark.parametrize("name", GPU_SUITES)
+def test_a_rehearsal_of_a_gpus_suite_agrees_with_the_exact_results(name, processes):
+    suite = GPU_SUITES[name]
+    problems = TINY[suite.kind]
+    if suite.kind is Recurrent:
+        labels = "resets", "resets", "ragged"
+        problems = [dataclasses.replace(p, name=n) for p, n in zip(problems, labels, strict=True)]
+    for problem, precision in itertools.product(problems, ["highest", "bf16"]):
+        row = OnGpu(problem, precision, "cpu")
+        exact = first_results(processes, Contender("", suite.exact, ()), row)
+        for contender in suite.contenders:
+            error = agreement.relative_error(first_results(processes, contender, row), exact)
+            assert error <= agreement.GPU_TOLERANCE[precision]
+            assert (error > 1e-4) == (precision == "bf16")
 
 
 @pytest.mark.parametrize("framework", ["keras-jax", "jax"])
@@ -376,6 +393,9 @@ def test_random_shapes_repeat_and_stay_in_bounds(seed):
         "--options return_cells --cells gru --seed 0 options",
         "--precision bf16 loss",
         "--precision int8 train",
+        "--precision fp16 train",
+        "--precision int8 gpu-infer",
+        "--rehearse",
         "--precision bf16 --dtype float64",
         "--shape 1,2,3,4,5 --seed 0 jobs",
         "--dtype float64 jobs",

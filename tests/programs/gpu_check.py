@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -96,8 +97,12 @@ class Check:
         return [[*self.python, "fastrnn"], *([] if self.emulate else [needs_a_gpu])]
 
     def bench(self):
-        options = ["--rehearse"] if self.emulate else []
-        return [[*self.python, "benchmarks.gpu", *options]]
+        benchmarks = [sys.executable, "-m", "benchmarks", "--budget", "0.05"]
+        if self.emulate:
+            return [[*benchmarks, "gpu", "--rehearse", "--shape", "9,7,5,8,2", "--cells", "gru"]]
+        suites = ["gpu --cells lstm", "gpu-loss", "gpu-linear-loss"]
+        in_turn = " && ".join(f"{shlex.join(benchmarks)} {suite}" for suite in suites)
+        return [["sh", "-c", in_turn]]
 
     def stand_ins(self):
         primitives = [*self.pytest, "tests/gpu/test_cuda_routes.py", "-k", "primitives"]
