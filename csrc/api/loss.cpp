@@ -101,7 +101,10 @@ LinearLossProblem linear_loss_problem(const Array& x, const Array& weight, const
       weight.on_host && weight.dtype == DType::kBFloat16 && x.dtype == DType::kFloat32;
   weight.of(is_half ? weight.dtype : x.dtype).shaped({classes, width}, "[classes, the width of x]");
   bias.of(x.dtype).shaped({classes}, "[classes]");
-  const auto precision = Precision(choice("precision", arguments.precision, kPrecisionNames));
+  const bool allows_float16 = arguments.precision == "fp16";  // from PyTorch's float16 alone
+  const auto precision = allows_float16
+                             ? Precision::kTf32
+                             : Precision(choice("precision", arguments.precision, kPrecisionNames));
   if (precision != Precision::kHighest && x.dtype == DType::kFloat64) {
     throw std::invalid_argument("precision must be 'highest' with float64 weights, got '" +
                                 arguments.precision + "'");
@@ -117,7 +120,8 @@ LinearLossProblem linear_loss_problem(const Array& x, const Array& weight, const
           like(weight, wanted.weight, allocate).data,
           like(bias, wanted.bias, allocate).data,
           precision,
-          is_half};
+          is_half,
+          allows_float16};
 }
 
 void check_values(const Criterion& criterion, const LossArguments& a) {

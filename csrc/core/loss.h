@@ -74,6 +74,7 @@ struct LinearLossProblem {
   void* dbias = nullptr;
   Precision precision = Precision::kHighest;
   bool has_bfloat16_weight = false;  // and its gradient; only on the CPU
+  bool allows_float16 = false;       // with kTf32: that type's range too; only a GPU uses it
 
   bool needs_grad() const { return dx || dweight || dbias; }
 };

@@ -40,6 +40,7 @@ def criterion(classes):
         (False, None, None, "highest"),
         (True, None, None, "tf32"),
         (False, torch.bfloat16, None, "bf16"),
+        (False, torch.float16, None, "fp16"),
         (True, torch.bfloat16, "highest", "highest"),
     ],
 )
@@ -62,6 +63,27 @@ def test_the_linear_loss_follows_pytorchs_precision(
             )
         differentiate(value, arrays)
     assert seen == [precision] * 2
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none", "per_step"])
+@pytest.mark.parametrize("scale", [0, 1e-12, 1, 1e9])
+def test_float16_products_keep_gradients_of_any_size(device, reduction, scale):
+    torch.manual_seed(0)
+    arrays = [randn(*shape, dtype=torch.float32) for shape in [(T, B, H), (300, H), (300,)]]
+    options = criterion(300) | {"batch_first": False, "reduction": reduction}
+    options["weights"] *= scale or 1
+
+    def run(arrays, options, casts):
+        with torch.autocast(arrays[0].device.type, torch.float16, enabled=casts):
+            loss = fast.linear_sequence_loss(*arrays, **options)
+        return torch.autograd.grad(scale * loss.sum(), arrays)
+
+    moved = device.put(tuple(arrays)), {name: device.put(v) for name, v in options.items()}
+    with device():
+        found = [grad.cpu() for grad in run(*moved, True)]
+    for ours, exact in zip(found, run(arrays, options, False), strict=True):
+        error, size = (ours - exact).double().norm(), exact.double().norm()
+        assert 1e-5 * size <= error <= 2e-3 * size
 
 
 @each_place

@@ -11,7 +11,7 @@ namespace {
 // order, so that a mean over millions of positions is precise and repeatable.
 template <class Term, class Out>
 struct SumParts {
-  static constexpr int kMaxThreads = 256, kPart = 16 * kMaxThreads;
+  static constexpr int kMaxThreads = 256, kPart = 4 * kMaxThreads;
   Term term;
   Index count, parts;
   Out* sums;
@@ -65,6 +65,19 @@ struct PositionTerm {
   }
 };
 
+// The square of the factor on the i-th position's dlogits, if that is a number.
+struct SquaredScale {
+  Criterion c;
+  const double* totals;
+
+  FASTRNN_DEVICE double operator()(Index, Index i) const {
+    const Position at = Positions{}.at(c, i);
+    const Index result = c.result_of(at.row, at.step);
+    const double scale = Weighting::of(c, at).factor(totals, result) * c.upstream(result);
+    return scale * scale <= DBL_MAX ? scale * scale : 0;
+  }
+};
+
 // The work before, on and after the logits, which both losses share.
 template <class Stored, class Grad = Stored>
 class LossStages {
@@ -78,6 +91,17 @@ class LossStages {
     if (c_.is_mean()) sum_by_result(nullptr, totals_ = call.take<double>(c_.results()));
   }
 
+  // Float16 would lose small dlogits. From here on they carry a factor, which this returns on the
+  // device: the power of two that brings the norm of their scales to 2^15 at most.
+  const double* amplify() {
+    double* gain = call_.take<double>(1);
+    sum_terms(call_, SquaredScale{c_, totals_}, 1, c_.batch * c_.steps, gain);
+    for_each(call_, 1, 1, [=] FASTRNN_LAMBDA(Index, int) {
+      *gain = *gain > 0 ? ::exp2(15 - ::ceil(::log2(*gain) / 2)) : 1;
+    });
+    return gain_ = gain;
+  }
+
   void score(Positions positions, Sequence logits, Sequence dlogits, bool numbered,
              const Stored* bias = nullptr) const {
     const SoftmaxPlan plan = plan_softmax(c_.classes * sizeof(Stored), Softmax<Stored>::kMaxThreads,
@@ -85,8 +109,8 @@ class LossStages {
     launch(call_,
            Launch{ceil_div(positions.count, plan.threads / plan.team), plan.threads,
                   plan.shared_bytes},
-           Softmax<Stored, Grad>{plan, c_, positions, logits, dlogits, numbered, totals_, losses_,
-                                 bias});
+           Softmax<Stored, Grad>{plan, c_, positions, logits, dlogits, numbered, totals_, gain_,
+                                 losses_, bias});
   }
 
   void reduce(void* loss) const {
@@ -106,7 +130,7 @@ class LossStages {
 
   Call& call_;
   const Criterion& c_;
-  double *losses_, *totals_ = nullptr;
+  double *losses_, *totals_ = nullptr, *gain_ = nullptr;
 };
 
 template <class Stored>
@@ -134,26 +158,39 @@ void read_x(const Call& call, const LinearLossProblem& p, Positions chunk, Opera
 // Writes a chunk's rows of dx, or zeros without `values`.
 template <class T>
 void write_dx(const Call& call, const LinearLossProblem& p, Positions chunk, const T* values,
-              Index stride) {
+              Index stride, const double* gain = nullptr) {
   const Criterion c = p.criterion;
   const Sequence dx = p.dx;
   const Index width = p.width;
   for_each(call, chunk.count, width, [=] FASTRNN_LAMBDA(Index i, int column) {
     const Position at = chunk.at(c, i);
     const bool live = values && Weighting::of(c, at).weight != 0;
-    dx.at<T>(at.row, at.step)[column] = live ? values[i * stride + column] : 0;
+    const T value = live ? values[i * stride + column] : 0;
+    dx.at<T>(at.row, at.step)[column] = gain ? T(value / *gain) : value;
   });
 }
 
-// The weight in bfloat16, with rows as far apart as those of x.
-Matrix rounded_weight(Call& call, const LinearLossProblem& p, Index stride) {
-  BFloat16* rounded = call.take<BFloat16>(checked_product(p.criterion.classes, stride));
+// Takes the gain out of both parameters' gradients.
+template <class T>
+void attenuate(const Call& call, const LinearLossProblem& p, const double* gain) {
+  T *dweight = static_cast<T*>(p.dweight), *dbias = static_cast<T*>(p.dbias);
+  const Index width = p.width;
+  for_each(call, p.criterion.classes, width, [=] FASTRNN_LAMBDA(Index row, int column) {
+    if (dweight) dweight[row * width + column] /= *gain;
+    if (dbias && column == 0) dbias[row] /= *gain;
+  });
+}
+
+// The weight in a half type, with rows as far apart as those of x.
+template <class Operand>
+const void* rounded_weight(Call& call, const LinearLossProblem& p, Index stride) {
+  Operand* rounded = call.take<Operand>(checked_product(p.criterion.classes, stride));
   const float* weight = static_cast<const float*>(p.weight);
   const Index width = p.width;
   for_each(call, p.criterion.classes, width, [=] FASTRNN_LAMBDA(Index row, int column) {
     narrow(weight[row * width + column], rounded[row * stride + column]);
   });
-  return {rounded, stride, DType::kBFloat16};
+  return rounded;
 }
 
 // Logits exist for one chunk of positions at a time. Their gradient takes their place, and that of
@@ -165,7 +202,7 @@ void run_linear_loss(Call& call, const LinearLossProblem& p,
   const Index count = candidates ? Index(candidates->size()) : all;
   const Index classes = p.criterion.classes, width = p.width;
   const Position* list = count < all ? call.upload(candidates->data(), count) : nullptr;
-  const LossStages<T, Operand> stages(call, p.criterion);
+  LossStages<T, Operand> stages(call, p.criterion);
   if (p.dx && count < all) write_dx<T>(call, p, Positions{nullptr, 0, all}, nullptr, 0);
   if (count == 0) {
     copy_dense<T>(call, Dense{p.dweight, p.dtype}, Dense{}, classes * width);
@@ -175,7 +212,9 @@ void run_linear_loss(Call& call, const LinearLossProblem& p,
 
   const Index most = plan_chunk_rows(count, classes, forced_plan());
   constexpr bool kRounds = !std::is_same_v<T, Operand>;
-  const DType operand_type = kRounds ? DType::kBFloat16 : p.dtype;
+  constexpr bool kIsFloat16 = std::is_same_v<Operand, Half>;
+  const DType operand_type = !kRounds ? p.dtype : kIsFloat16 ? DType::kFloat16 : DType::kBFloat16;
+  const double* gain = kIsFloat16 && p.needs_grad() ? stages.amplify() : nullptr;
   const Index stride = round_up(classes, Vector<Operand>::kSize);
   const Index x_stride = round_up(width, Vector<Operand>::kSize);
   Operand* x = call.take<Operand>(most * x_stride);
@@ -183,8 +222,9 @@ void run_linear_loss(Call& call, const LinearLossProblem& p,
   void* dx = kRounds && p.dx ? call.take<T>(most * x_stride) : static_cast<void*>(x);
   void* dlogits =
       kRounds && p.needs_grad() ? call.take<Operand>(most * stride) : static_cast<void*>(logits);
-  const Matrix weight =
-      kRounds ? rounded_weight(call, p, x_stride) : Matrix{p.weight, width, p.dtype};
+  Matrix weight{p.weight, width, p.dtype};
+  if constexpr (kRounds)
+    weight = Matrix{rounded_weight<Operand>(call, p, x_stride), x_stride, operand_type};
   const Matrix inputs{x, x_stride, operand_type}, grads{dlogits, stride, operand_type};
   T* bias = p.bias ? call.take<T>(classes) : nullptr;  // aligned
   copy_dense<T>(call, Dense{bias, p.dtype}, Dense{const_cast<void*>(p.bias), p.dtype}, classes);
@@ -205,8 +245,9 @@ void run_linear_loss(Call& call, const LinearLossProblem& p,
     sums.sum(grads, chunk.count, SumTargets{Dense{p.dbias, p.dtype}, Dense{}, first > 0});
     if (!p.dx) continue;
     blas.multiply(chunk.count, width, classes, grads, weight, Matrix{dx, x_stride, p.dtype});
-    write_dx(call, p, chunk, static_cast<const T*>(dx), x_stride);
+    write_dx(call, p, chunk, static_cast<const T*>(dx), x_stride, gain);
   }
+  if (gain) attenuate<T>(call, p, gain);
   stages.reduce(p.loss);
 }
 
@@ -220,6 +261,7 @@ void loss(Call& call, const LossProblem& problem) {
 
 void linear_loss(Call& call, const LinearLossProblem& problem,
                  const std::vector<Position>* candidates) {
+  if (problem.allows_float16) return run_linear_loss<float, Half>(call, problem, candidates);
   if (usable(problem.precision, call.machine()) == Precision::kBf16)
     return run_linear_loss<float, BFloat16>(call, problem, candidates);
   visit_float(problem.dtype, [&](auto zero) {

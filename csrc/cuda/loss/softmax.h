@@ -25,6 +25,11 @@ struct Weighting {
     const Index target = c.target(at.row, at.step);
     return {weight, target, target >= 0 && target < c.classes};
   }
+
+  // On the position's loss, in its result. A mean has `totals`: the weight that each received.
+  FASTRNN_DEVICE double factor(const double* totals, Index result) const {
+    return totals ? weight / totals[result] : weight;
+  }
 };
 
 // Some of a criterion's positions, by number.
@@ -97,7 +102,8 @@ struct Softmax {
   Positions positions;
   Sequence logits, dlogits;  // dlogits may be absent, or the logits
   bool numbered;             // whether their rows go by a position's number, not its row and step
-  const double* totals;      // [results]: the weight that each received, for a mean
+  const double* totals;      // [results], for a mean
+  const double* gain;        // if given, a further factor on dlogits
   double* losses;            // [B,T]: each live position's share of its result
   const Stored* bias;        // if given, it is added to rows that are aligned as it is
 
@@ -160,8 +166,8 @@ struct Softmax {
     T scale = weighting.valid ? 0 : not_a_number<T>();
     if (reads) {
       const Index result = criterion.result_of(at.row, at.step);
-      const double factor = totals ? weighting.weight / totals[result] : weighting.weight;
-      scale = T(factor * criterion.upstream(result));
+      const double factor = weighting.factor(totals, result);
+      scale = T(factor * criterion.upstream(result) * (gain ? *gain : 1));
       if (member == 0) losses[at.row * criterion.steps + at.step] = factor * loss_of(summary);
     }
     if (!dlogits) return;

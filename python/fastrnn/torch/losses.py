@@ -89,6 +89,8 @@ def _precision(weight: Tensor, chosen: str | None) -> str:
 
 @_private.constant_to_dynamo
 def _allowed(device: torch.device, dtype: torch.dtype) -> str:
+    if dtype is torch.float16 and not kind_of(device).is_host:
+        return "fp16"  # a GPU's tensor cores are twice as fast in it as in TF32
     return kind_of(device).precision(dtype, operation="matmul")
 
 
