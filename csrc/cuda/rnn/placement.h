@@ -88,8 +88,7 @@ class Placer {
     const Problem& problem = context_.problem;
     // It is the copy that turns a row with a bad length into NaN.
     if (problem.padding.lengths && !problem.padding.lengths_on_host) return false;
-    const auto address = reinterpret_cast<std::uintptr_t>(link.array.data);
-    const bool aligned = (address | link.array.row_stride * size_of(stored_)) % 16 == 0;
+    const bool aligned = Matrix{link.array.data, link.array.row_stride, stored_}.has_aligned_rows();
     return aligned && link.array.row_stride >= sweep.program->input_width() &&
            (link.kind == Link::kRead) != problem.backward &&
            std::ranges::none_of(sweep.links, [&](const Link& other) {

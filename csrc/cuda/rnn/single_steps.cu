@@ -120,7 +120,9 @@ void run_single_steps(const CallContext& context, const Blas& blas, const Progra
                       const SimpleSweeps& sweeps, const StepBuffers& buffers) {
   visit_stored<float>(context.stored_type(), [&](auto stored) {
     visit_cell(program, [&](auto cell) {
-      run_steps<GeneralUnit<decltype(cell), decltype(stored)>>(context, blas, sweeps, buffers);
+      const auto run = sweeps.general ? run_steps<GeneralUnit<decltype(cell), decltype(stored)>>
+                                      : run_steps<PlainUnit<decltype(cell), decltype(stored)>>;
+      run(context, blas, sweeps, buffers);
     });
   });
 }

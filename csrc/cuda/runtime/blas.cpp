@@ -54,8 +54,6 @@ int narrow(Index size) {
 constexpr Index kVector = 8, kLongSide = 256;  // in elements
 constexpr double kLargeProduct = 1 << 26;
 
-bool is_aligned(const Matrix& matrix) { return matrix.stride * size_of(matrix.dtype) % 16 == 0; }
-
 Matrix from(Matrix matrix, Index row, Index column) {
   const Index skipped =
       matrix.is_transposed ? column * matrix.stride + row : row * matrix.stride + column;
@@ -114,8 +112,8 @@ void Blas::multiply(Index m, Index n, Index k, Matrix a, Matrix b, Matrix c,
   // Tensor cores run several times faster on whole vectors, so a few odd lines go by themselves.
   const bool is_large = double(m) * n * k >= kLargeProduct && a.dtype != DType::kFloat64;
   const auto whole = [&](Index size, bool lies_along_rows) {
-    const bool splits = is_large && lies_along_rows && size > kLongSide && is_aligned(a) &&
-                        is_aligned(b) && is_aligned(c);
+    const bool splits = is_large && lies_along_rows && size > kLongSide && a.has_aligned_rows() &&
+                        b.has_aligned_rows() && c.has_aligned_rows();
     return splits ? size / kVector * kVector : size;
   };
   if (const Index rows = whole(m, a.is_transposed); rows < m) {

@@ -19,6 +19,9 @@ struct Matrix {
   bool is_transposed = false;
 
   Matrix transposed() const { return {data, stride, dtype, !is_transposed}; }
+  bool has_aligned_rows() const {
+    return (reinterpret_cast<std::uintptr_t>(data) | stride * size_of(dtype)) % 16 == 0;
+  }
 };
 
 class Blas {
