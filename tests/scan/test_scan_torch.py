@@ -59,6 +59,7 @@ FUNCTIONS = [
     "F.leaky_relu(a, 0.2) + F.relu6(8 * a) + F.hardtanh(a, -0.5, 0.5)",
     "F.hardsigmoid(4 * a) / 1e4",  # PyTorch rounds its slope to float32
     "F.selu(a) + F.mish(a) + F.softsign(a) + F.logsigmoid(a) + F.gelu(a, approximate='tanh')",
+    "F.prelu(a, V) + F.prelu(a, V[:1]) + F.glu(torch.cat([a, a * V], 1))",
     "F.softplus(30 * a, 2, 5) / 30 + torch.logaddexp(a, V) + torch.special.expit(a)",
     "torch.lerp(a, V, 0.3) + torch.addcmul(a, a, V, value=2) + torch.add(a, V, alpha=3)",
     "a.clamp(V - 1, V) + a.clamp_min(0) + torch.max(a, -a) + a.masked_fill(a > 0, 2) + a.sign()",
@@ -125,6 +126,17 @@ def test_extreme_arguments(cpu, dtype, function):
 def test_slopes_at_corners(function):
     xs = torch.tensor([[[0.0, 1, -1]]] * 2, dtype=torch.float64, requires_grad=True)
     assert_fuses(lambda x, h: function(x) + h, xs, randn(1, 3))
+
+
+def test_the_curvature_of_elu_at_its_corner():
+    xs = torch.tensor([[[0.0, 1, -1]]] * 2, dtype=torch.float64, requires_grad=True)
+
+    def derivatives(run):
+        y, _ = run(lambda x, h: F.elu(x, 0.5) + h, xs, torch.zeros_like(xs[0]))
+        (slopes,) = torch.autograd.grad(y.sum(), xs, create_graph=True)
+        return slopes, torch.autograd.grad(slopes.sum(), xs)
+
+    assert_close(derivatives(fused), derivatives(loop))
 
 
 @each_cell

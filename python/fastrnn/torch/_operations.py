@@ -88,8 +88,20 @@ def _limited(beyond: Callable[[Node, Node], Node], x: Node, limit: Node) -> Node
 
 
 def _elu(x: Node, alpha: float = 1) -> Node:
-    # Where the other side is chosen, an overflow would still turn the gradient into NaN.
-    return select(x > 0, x, select(x > 0, 0, x).apply("expm1") * alpha)
+    # Where the other side is chosen, an overflow would still turn the gradient into NaN. At 0,
+    # PyTorch has the slope of the left side and the curvature of the right.
+    curved = select(x < 0, select(x < 0, x, 0).apply("expm1"), x)
+    return select(x > 0, x, curved * alpha)
+
+
+def _prelu(tracer: Tracer, input: Traced, weight: Value) -> Traced:
+    if input.ndim > 2:  # the weight would lie along another axis than the last
+        raise TypeError
+    return tracer.pointwise(lambda x, slope: select(x > 0, x, x * slope), input, weight)
+
+
+def _glu(tracer: Tracer, input: Traced, dim: int = -1) -> Traced:
+    return tracer.pointwise(lambda a, b: a * b.apply("sigmoid"), *np.split(input, 2, dim))
 
 
 def _gelu(x: Node, approximate: str = "none") -> Node:
@@ -313,6 +325,8 @@ _ENTRIES: dict[str, Entry] = {
     "hardswish": _activation(lambda x: x * functions.relu6(x + 3) / 6),
     "elu": _activation(_elu),
     "selu": _activation(lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805),
+    "prelu": _prelu,
+    "glu": _glu,
     "gelu": _activation(_gelu),
     "silu": _activation(lambda x: x * x.apply("sigmoid")),
     "mish": _activation(lambda x: x * functions.log_add_exp(x, 0).apply("tanh")),
