@@ -11,32 +11,28 @@ from matplotlib.figure import Figure
 import lesson
 from fastrnn import train
 
-COLUMNS = ["open", "high", "low", "volume", "close"]
-DAYS, HIDDEN, TRAINING_SHARE = 7, 10, 0.7
+COLUMNS = ["volume", "open", "high", "low", "close"]
+DAYS, HIDDEN, TRAINING_SHARE, VALIDATION_DAYS = 7, 10, 0.7, 150
 
 
-def prepare(table, split):
-    """Windows and next closes before and from day `split`, and the way back to dollars."""
-    low, span = table[:split].min(axis=0), np.ptp(table[:split], axis=0)  # no test day leaks in
-    scaled = (table - low) / span
+def examples(table, days):
+    """Each day's window and close, relative to the window's own last day.
 
-    def examples(days):
-        return np.stack([scaled[day - DAYS : day] for day in days]), scaled[days, -1:]
-
-    def dollars(closes):
-        return closes[:, 0] * span[-1] + low[-1]
-
-    return examples(range(DAYS, split)), examples(range(split, len(table))), dollars
+    Later prices rise far above all earlier ones, so a network that learnt levels would be lost.
+    """
+    windows = np.stack([table[day - DAYS : day] for day in days])
+    close, volume = windows[:, -1:, -1:], windows[:, -1:, :1]
+    changes = np.log(windows[..., :1] / volume), 10 * np.log(windows[..., 1:] / close)
+    return np.concatenate(changes, axis=2), 100 * (table[days, -1:] / close[:, 0] - 1)
 
 
-def plot(path, dates, actual, forecasts, highest):
+def plot(path, dates, actual, forecasts):
     figure = Figure(figsize=(9, 6), layout="constrained")
     above, below = figure.subplots(2, sharex=True, height_ratios=[2, 1])
     above.plot(dates, actual, color="black", linewidth=1.5, label="actual")
     for name, forecast in forecasts.items():
         above.plot(dates, forecast, linewidth=1, label=name)
         below.plot(dates, forecast - actual, linewidth=1)
-    above.axhline(highest, color="grey", linestyle=":", label="the highest close in training")
     above.set(title="Google's closing price on the test days", ylabel="dollars")
     above.legend()
     below.axhline(0, color="black", linewidth=0.5)
@@ -45,27 +41,40 @@ def plot(path, dates, actual, forecasts, highest):
 
 
 def main():
-    args = lesson.options(__doc__, cell="lstm", epochs=500, plot=True)
+    args = lesson.options(__doc__, cell="lstm", epochs=200, plot=True)
     prices = cbook.get_sample_data("goog.npz")["price_data"]
     table = np.column_stack([prices[name] for name in COLUMNS])
     split = int(len(table) * TRAINING_SHARE)
-    (x, targets), (test_x, _), dollars = prepare(table, split)
+    x, targets = examples(table, range(DAYS, split - VALIDATION_DAYS))
+    validation_x, validation_targets = examples(table, range(split - VALIDATION_DAYS, split))
+    test_x, _ = examples(table, range(split, len(table)))
 
     rnn = lesson.CELLS[args.cell](len(COLUMNS), HIDDEN, seed=args.seed)
     head = train.Linear(HIDDEN, 1, seed=args.seed + 1)
+    for param in head.params.values():
+        param[...] = 0  # so it starts as "the same as today"
     optimiser = train.Adam([rnn, head], lr=0.01)
+
+    def predict(windows):
+        return head(rnn(windows, return_sequences=False)[0])
+
+    # It soon learns the noise of the training days, so the validation days choose the epoch.
+    candidates = []
     for _ in lesson.progress(args.epochs, "epoch"):
         h, _, rnn_tape = rnn.forward(x, return_sequences=False)
-        closes, head_tape = head.forward(h)
-        _, dcloses = train.mse_loss_with_grad(closes, targets)
-        head_grads = head.backward(head_tape, dcloses)
+        changes, head_tape = head.forward(h)
+        _, dchanges = train.mse_loss_with_grad(changes, targets)
+        head_grads = head.backward(head_tape, dchanges)
         optimiser.step([rnn.backward(rnn_tape, head_grads.x), head_grads])
+        error = np.mean((predict(validation_x) - validation_targets) ** 2)
+        candidates.append((error, predict(test_x)[:, 0]))
+    _, per_cent = min(candidates, key=lambda candidate: candidate[0])
 
     actual, today = prices["close"][split:], prices["close"][split - 1 : -1]
-    forecast = dollars(head(rnn(test_x, return_sequences=False)[0]))
+    forecast = today * (1 + per_cent / 100)
     if args.plot:
         forecasts = {args.cell.upper(): forecast, "the same as today": today}
-        plot(args.plot, prices["date"][split:], actual, forecasts, prices["close"][:split].max())
+        plot(args.plot, prices["date"][split:], actual, forecasts)
     print(f"{len(x)} days to train, {len(test_x)} to test; errors are in dollars")
     print(f"same_as_today_rmse {np.sqrt(np.mean((today - actual) ** 2)):.2f}")
     print(f"test_rmse {np.sqrt(np.mean((forecast - actual) ** 2)):.2f}")

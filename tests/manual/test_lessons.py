@@ -102,17 +102,16 @@ def test_forecast(tmp_path):
     baseline = np.sqrt(np.mean(np.diff(closes[test_days - 1 :]) ** 2))
     assert named_value(output, "same_as_today_rmse") == pytest.approx(baseline, abs=0.01)
     # Far below the baseline would mean that the answer leaks into the input.
-    assert 0.8 * baseline < error < closes[test_days:].std() / 2
+    assert 0.8 * baseline < error < 1.01 * baseline
     assert has_curves(tmp_path / "plot.png")
 
 
-def test_the_forecast_trains_and_scales_without_the_test_days(load, rng):
-    table = rng.random((40, 5))
-    training, (x, targets), dollars = load("forecast").prepare(table, 28)
-    assert np.allclose(dollars(targets), table[28:, -1])
-    assert np.allclose(dollars(x[:, -1, -1:]), table[27:-1, -1])
-    table[28:] *= 100
-    np.testing.assert_equal(load("forecast").prepare(table, 28)[0], training)
+def test_the_forecast_sees_only_earlier_days_and_no_level(load, rng):
+    table, examples = 1 + rng.random((40, 5)), load("forecast").examples
+    x, targets = examples(table, [28])
+    assert table[27, -1] * (1 + targets[0, 0] / 100) == pytest.approx(table[28, -1])
+    table[:28] *= 100
+    np.testing.assert_allclose(examples(table, [28])[0], x, atol=1e-12)
 
 
 # The runs are shortened, and so less precise than the lesson's.
