@@ -99,7 +99,10 @@ LinearLossProblem linear_loss_problem(const Array& x, const Array& weight, const
   const Positions positions(x, classes, arguments);
   const bool is_half =
       weight.on_host && weight.dtype == DType::kBFloat16 && x.dtype == DType::kFloat32;
-  weight.of(is_half ? weight.dtype : x.dtype).shaped({classes, width}, "[classes, the width of x]");
+  if (weight.of(is_half ? weight.dtype : x.dtype).shape[1] != width) {
+    weight.reject("have shape [classes, " + std::to_string(width) + "], by the width of x",
+                  weight.shape.text());
+  }
   bias.of(x.dtype).shaped({classes}, "[classes]");
   const bool allows_float16 = arguments.precision == "fp16";  // from PyTorch's float16 alone
   const auto precision = allows_float16

@@ -47,6 +47,11 @@ def _gate_activation(name: str, value: object) -> GateActivation:
     )
 
 
+_NAMED_OTHERWISE = {
+    "batch_first": "time_major",
+    "activation": "nonlinearity",
+    "nonlinearity": "activation",
+}
 _SIGMOID = _gate_activation("gate_activation", "sigmoid")
 _size = partial(_options.integer, low=1)
 _activation = partial(_options.choice, choices=("tanh", "relu", "linear", "sigmoid", "softsign"))
@@ -85,7 +90,11 @@ class Description:
         """The options that are left out keep their defaults."""
         fields = _fields_of(cell)
         if unknown := options.keys() - fields.keys():
-            raise TypeError(f"this layer has no option {min(unknown)!r}")
+            name = min(unknown)
+            hint = f", but {_NAMED_OTHERWISE[name]!r}" if name in _NAMED_OTHERWISE else ""
+            raise TypeError(f"this layer has no option {name!r}{hint}")
+        if options.get("precision") == "int8":
+            raise ValueError("precision cannot be 'int8' here: that is for freeze()")
         checked = {name: fields[name].metadata["check"](name, v) for name, v in options.items()}
         return cls(cell, **checked)
 

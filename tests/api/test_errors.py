@@ -58,6 +58,10 @@ def test_options_of_one_cell_or_in_conflict():
         fastrnn.RNN(4, 6, nonlinearity="gelu")
     with refused("proj_size"):
         fastrnn.GRU(4, 6, proj_size=3)
+    with refused("time_major"):
+        fastrnn.GRU(4, 6, batch_first=True)
+    with refused("freeze"):
+        fastrnn.GRU(4, 6, precision="int8")
     with refused("reverse"):
         fastrnn.GRU(4, 6, bidirectional=True, reverse=True)
     with refused("layer_norm"):

@@ -4,6 +4,7 @@ import collections
 import copy
 import math
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -240,6 +241,31 @@ class Counting(nn.Module):
         return h + x + self.count
 
 
+class Keeping(nn.Module):
+    def __init__(self, in_list):
+        super().__init__()
+        self.gate = [] if in_list else None
+
+    def forward(self, x, h):
+        gate = torch.sigmoid(x + h)
+        if isinstance(self.gate, list):
+            self.gate.append(gate)
+        else:
+            self.gate = gate
+        return gate * h
+
+
+def clockwork():
+    t = 0
+
+    def cell(x, h):
+        nonlocal t
+        t += 1
+        return h + x if t % 4 else h
+
+    return cell
+
+
 def hooked():
     cell = nn.RNNCell(H, H, dtype=torch.float64)
     cell.register_forward_hook(lambda *_: None)
@@ -273,6 +299,11 @@ UNFUSED = [
     (lambda: lambda x, h: ((a := h + x).view(B, H), a.mul_(2))[0], "writes"),
     (lambda: Counting(False), "second step"),
     (lambda: Counting(True), "writes"),
+    (lambda: Keeping(False), "changes 'gate'"),
+    (lambda: Keeping(True).forward, "changes 'gate'"),
+    (clockwork, "changes 't'"),
+    (lambda: lambda x, h: h if random.random() < 0.1 else h + x, "random"),
+    (lambda: lambda x, h: h if np.random.rand() < 0.1 else h + x, "random"),  # noqa: NPY002
     (hooked, "hook"),
     (lambda: hooked().__call__, "hook"),
 ]
@@ -281,7 +312,7 @@ UNFUSED = [
 @pytest.mark.parametrize(("build", "cause"), UNFUSED)
 def test_what_cannot_be_fused_runs_as_the_loop_and_says_why(build, cause):
     def run(through):
-        torch.manual_seed(1)
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)  # noqa: NPY002
         xs, h = randn(T, B, H), randn(B, H)
         return with_gradients(through(build(), xs, h), [xs, h]), torch.rand(1)
 
@@ -291,6 +322,25 @@ def test_what_cannot_be_fused_runs_as_the_loop_and_says_why(build, cause):
         found = run(lambda cell, *arguments: fast.Scan(cell)(*arguments))
     assert [warning.filename for warning in warnings] == [__file__]
     assert_close(found, run(loop))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_weight_that_a_hook_sets_and_a_state_in_a_list_are_fused():
+    cell = nn.utils.weight_norm(build_cell("lstm"), "weight_hh")
+    state = [randn(B, 7), randn(B, 7)]
+    assert_fuses(cell, randn(T, B, H), state, params=list(cell.parameters()))
+
+
+def test_a_cell_in_int8_stays_in_int8():
+    cell = fast.freeze(nn.GRUCell(64, 64), precision="int8")
+    xs, h = torch.randn(T, B, 64), torch.zeros(B, 64)
+    with pytest.warns(UserWarning, match="frozen with a precision"):
+        assert torch.equal(fast.Scan(cell)(xs, h)[0], loop(cell, xs, h)[0])
+
+
+def test_a_cell_that_returns_an_output_too_is_told_so():
+    with pytest.raises(TypeError, match="next state and nothing else"):
+        fused(lambda x, h: (h + 1, h + 1), randn(T, B, H), randn(B, H))
 
 
 def test_it_warns_once_and_a_written_input_stays_written(recwarn):

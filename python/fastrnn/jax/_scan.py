@@ -20,8 +20,8 @@ from ._sweeps import Scanned
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
@@ -36,22 +36,22 @@ def scan(
     A step that cannot be fused is left to `jax.lax.scan`, with a warning that says why or, with
     `strict`, an error.
     """
-    plain = functools.partial(jax.lax.scan, step, length=length, reverse=reverse, unroll=unroll)
+    plain = functools.partial(jax.lax.scan, f, length=length, reverse=reverse, unroll=unroll)
     # This raises JAX's own errors, and gives the carry the types that it has there.
-    types = jax.eval_shape(plain, carry, xs)
+    types = jax.eval_shape(plain, init, xs)
     steps = len(leaves[0]) if (leaves := jax.tree.leaves(xs)) else length
-    name = getattr(step, "__name__", type(step).__name__)
+    name = getattr(f, "__name__", type(f).__name__)
     if not steps:
-        return plain(carry, xs)
+        return plain(init, xs)
     try:
-        results = _fused(step, carry, xs, steps, reverse, types)
+        results = _fused(f, init, xs, steps, reverse, types)
     except Unsupported as reason:
         message = f"fastrnn.jax.scan cannot fuse {name}: it {reason}"
         if strict:
             raise NotImplementedError(message) from None
         warnings.warn(f"{message}. It runs in jax.lax.scan.", stacklevel=2)
         _usage.count(f"scan({name})", f"it {reason}")
-        return plain(carry, xs)
+        return plain(init, xs)
     _usage.count(f"scan({name})")
     return results
 

@@ -39,11 +39,16 @@ class Loop:
             )
         return parts
 
+    @property
+    def form(self) -> type:
+        """Of the state that came last."""
+        return type(self._like)
+
     def packed(self, parts: Sequence[Tensor]) -> Any:
         """In the form of the state that came last."""
         if isinstance(self._like, Tensor):
             return parts[0]
-        return getattr(self._like, "_make", type(self._like))(parts)
+        return getattr(self._like, "_make", self.form)(parts)
 
     def run(self, cell: Callable[..., Any], constants: Sequence[object]) -> tuple[Tensor, Any]:
         """The steps that remain."""
@@ -67,7 +72,15 @@ class Loop:
                 old = [_where(self._dropped[t], 0, part) for part in old]
             if self._live is not None:
                 x = _where(self._live[t], x, 0)
-            self._like = cell(x, self.packed(old), *constants)
+            try:
+                self._like = cell(x, self.packed(old), *constants)
+            except Exception as error:
+                if len(old) != len(self.states):
+                    error.add_note(
+                        f"The cell was given a state of {len(self.states)} and returned one of "
+                        f"{len(old)} tensors. It must return its next state and nothing else."
+                    )
+                raise
             new = self.unpacked(self._like)
             self._outputs.append(new[0] if self._live is None else _where(self._live[t], new[0], 0))
             if self._live is not None:

@@ -11,13 +11,13 @@ class Packing:
     """They suit one processor, so a copy or a pickle starts without them."""
 
     def __init__(self, precision: str | None) -> None:
-        self._chosen = precision
+        self.chosen = precision
         # For calls that cannot use the packed weights.
         self.precision = None if precision == "int8" else precision
         self._current: tuple[object, Layer, Tensors] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Packing, (self._chosen,)
+        return Packing, (self.chosen,)
 
     def choose(self, layer: Layer, weights: Tensors, *inputs: Tensor | None) -> Layer:
         """`layer` with the weights packed, if that is safe."""
@@ -34,7 +34,7 @@ class Packing:
         if (current := self._current) is None or current[0] != stamp:
             held = [weight.detach() for weight in weights]  # so that nothing else gets their memory
             unseen = any(map(Tensor.is_inference, weights))
-            chosen = layer if unseen else layer.frozen(weights, self._chosen)
+            chosen = layer if unseen else layer.frozen(weights, self.chosen)
             current = self._current = stamp, chosen, held
         return current[1]
 

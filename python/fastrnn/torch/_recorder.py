@@ -85,11 +85,19 @@ def is_recording() -> bool:
     return _watching.recorder is not None
 
 
+def refuse(fault: str) -> None:
+    """For the step that is being recorded."""
+    assert isinstance(_watching.recorder, Recorder)
+    _watching.recorder._refuse(fault)
+
+
 class Recorder(TorchFunctionMode):
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         self.tensors: list[Tensor] = []
         self.found: list[int] = []  # the addresses of those that came from elsewhere
+        self.modules: list[torch.nn.Module] = []  # that it called
         self.fault: str | None = None
+        self._arguments = len(arguments)
         self._slots: dict[int, int] = {}
         self._types: list[tuple[torch.Size, torch.dtype]] = []
         self._operations: list[Operation] = []
@@ -107,8 +115,20 @@ class Recorder(TorchFunctionMode):
             _watching.recorder = outer
 
     def _note_module(self, module: torch.nn.Module, arguments: object) -> None:
-        if _watching.recorder is self and _private.has_forward_hooks(module):
-            self._refuse("has a forward hook, which must see every step")
+        if _watching.recorder is self:
+            self.modules.append(module)
+            if _private.has_forward_hooks(module):
+                self._refuse("has a forward hook, which must see every step")
+
+    def follows_arguments(self, tensor: Tensor) -> bool:
+        """Whether it is x or a state, or was computed from one."""
+        following = set(range(self._arguments))
+        for operation in self._operations:
+            slots: set[int] = set()
+            read(operation.arguments, slots.add), read(operation.keywords, slots.add)
+            if not following.isdisjoint(slots):
+                following.update(operation.results)
+        return self._slots.get(id(tensor)) in following
 
     def record(self, results: Sequence[Tensor]) -> Record:
         slots = tuple(map(self._slot, results))

@@ -12,7 +12,7 @@ from ._backend import can_run_on
 from ._dispatch import are_plain, is_eager
 from ._layer import Declined, Tensors
 from ._module import Accelerated
-from ._recorder import is_recording
+from ._recorder import is_recording, refuse
 
 
 class FusedCell(Accelerated, nn.RNNCellBase):
@@ -51,7 +51,9 @@ class FusedCell(Accelerated, nn.RNNCellBase):
 def _fused(cell: FusedCell, x: Tensor, hx: Any) -> object:
     """The new state, or None if the call is not for the kernels."""
     if is_recording():  # `Scan` knows torch.nn's cells
-        return None
+        if cell._packing is None or cell._packing.chosen is None:
+            return None
+        refuse("was frozen with a precision of its own")
     if not (is_eager(x) and (x.is_cpu or can_run_on(x.device)) and x.layout is torch.strided):
         return None
     operator, h, c = cell._operator(), hx, None

@@ -13,7 +13,7 @@ from .. import _options, _usage
 from .._call import Call
 from .._scan.graph import Unsupported
 from .._scan.sweep import Sweep
-from . import _private, _sweeps
+from . import _private, _purity, _sweeps
 from ._arguments import as_tensor
 from ._backend import can_run_on, kind_of
 from ._dispatch import are_plain
@@ -155,29 +155,30 @@ def _faults(xs: Tensor, states: Sequence[Tensor], batch: int) -> Iterator[str]:
 
 def _watch(scan: Scan, loop: Loop, constants: Sequence[object]) -> tuple[Recorder, Any]:
     """The first step's recorder and record, if the second step is the same."""
-    seen, device = [], loop.xs.device
+    seen, form = [], loop.form
 
     def watched(x: Tensor, state: State, *constants: object) -> State:
         # Views of their own, since two states may be one tensor.
         parts = [part.view_as(part) for part in loop.unpacked(state)]
         recorder = Recorder([x, *parts])
-        result: State = recorder.watch(scan.cell, x, loop.packed(parts), *constants)
-        seen.append((recorder, recorder.record(loop.unpacked(result))))
+        # A list that comes back as a tuple is no change.
+        given = parts if form is list and loop.form is tuple else loop.packed(parts)
+        result: State = recorder.watch(scan.cell, x, given, *constants)
+        record = recorder.record(loop.unpacked(result))
+        seen.append((recorder, record, _purity.variables(scan.cell, recorder.modules)))
         return result
 
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    before = [generator.get_state() for generator in generators]
-    loop.advance(watched, constants, 2)
-    (first, record), (second, again) = seen
     with _private.outside_transforms():
-        if not all(
-            torch.equal(g.get_state(), state) for g, state in zip(generators, before, strict=True)
-        ):
+        drawn = _purity.random_state(loop.xs.device)
+    loop.advance(watched, constants, 2)
+    (first, record, before), (second, again, after) = seen
+    with _private.outside_transforms():
+        if _purity.random_state(loop.xs.device) != drawn:
             raise Unsupported("draws random numbers")
     if fault := first.fault or second.fault:
         raise Unsupported(fault)
     if record != again or first.found != second.found:
         raise Unsupported("does something else at its second step than at its first")
+    if name := _purity.changed(before, after, second):
+        raise Unsupported(f"changes {name!r} at each step")
     return first, record
