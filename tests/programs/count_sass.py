@@ -47,35 +47,40 @@ def loops_of(code):
     return [range(to, i + 1) for i, to in branches if to is not None and to <= i]
 
 
-def one_step(code, every_tile_ends=False):
-    """The shortest way round the time loop that does all its work. Innermost loops are for plans
-    with more weights or terms, or for waiting, so they are passed by where they can be."""
+def steps_of(code):
+    """For one to four tiles, the shortest way round the time loop that does all its work. Innermost
+    loops are for plans with more weights or terms, or for waiting, and are passed by."""
     loops = loops_of(code)
     multiplying = [loop for loop in loops if any(PRODUCT.match(code[i].name) for i in loop)]
     time_loop = max(multiplying, key=len)
     innermost = [a for a in loops if not any(b != a and b[0] in a and b[-1] in a for b in loops)]
-    spilled = next(loop for loop in innermost if loop in multiplying and loop[0] in time_loop)
-    last_held = max(i for i in range(spilled[0]) if PRODUCT.match(code[i].name))
+    spilled = [loop for loop in innermost if loop in multiplying]
 
-    def is_work(i):
-        if any(i in loop for loop in innermost):
-            return False
-        if SEND.match(code[i].name):
-            return i > spilled[-1] or (every_tile_ends and i < last_held)
-        return bool(WORK.match(code[i].name))
-
-    best = {time_loop[-1]: (0, 0, None)}  # from each instruction on: less work, length, the next
+    # From each instruction on, by the tiles that end and whether a send comes before a product:
+    # less work, the length, and the instructions.
+    best = {time_loop[-1]: {(0, False): (0, 1, [code[time_loop[-1]].name])}}
     for i in reversed(time_loop[:-1]):
-        _, is_conditional, target = code[i]
-        ways = [i + 1] if target is None else [target, *[i + 1] * is_conditional]
-        ways = [(*best[to][:2], to) for to in ways if to > i and to in best]
-        if ways:
-            missed, length, to = min(ways)
-            best[i] = missed - is_work(i), length + 1, to
-    path = [time_loop[0]]
-    while (to := best[path[-1]][2]) is not None:
-        path.append(to)
-    return [code[i].name for i in path]
+        if any(i in loop for loop in spilled):
+            continue
+        name, is_conditional, target = code[i]
+        counts = not any(i in loop for loop in innermost)
+        is_send, is_product, is_work = (
+            counts and bool(kind.match(name)) for kind in (SEND, PRODUCT, WORK)
+        )
+        best[i] = own = {}
+        for to in [i + 1] if target is None else [target, *[i + 1] * is_conditional]:
+            for (tiles, sends), (missed, length, rest) in (
+                best.get(to, {}).items() if to > i else ()
+            ):
+                key = tiles + (is_product and sends), is_send or (sends and not is_product)
+                way = missed - (is_work or is_send), length + 1, [name, *rest]
+                own[key] = min(own.get(key, way), way)
+    ways = best[time_loop[0]]
+    most = max(tiles for tiles, _ in ways)
+    return [
+        min(way for (tiles, _), way in ways.items() if tiles == most - fewer)[2]
+        for fewer in (3, 2, 1, 0)
+    ]
 
 
 def kernels(path):
@@ -85,13 +90,12 @@ def kernels(path):
 
 
 def line_of(kernel, code):
-    step = one_step(code)
+    step, with_two, *_ = steps_of(code)
     arithmetic, barriers, fences = (
         sum(bool(kind.match(name)) for name in step) for kind in (ARITHMETIC, BARRIER, FENCE)
     )
-    further_tile = (len(one_step(code, every_tile_ends=True)) - len(step)) // 3
     names = kernel["pass"], ROUTES[int(kernel["route"])], ARITHMETICS[int(kernel["arithmetic"])]
-    counts = len(step), len(step) - arithmetic, further_tile, barriers, fences
+    counts = len(step), len(step) - arithmetic, len(with_two), barriers, fences
     return *map(str.lower, (*names, kernel["cell"])), *counts
 
 
@@ -103,7 +107,7 @@ def main(paths):
         "cell",
         "all",
         "not maths",
-        "next tile",
+        "two tiles",
         "barriers",
         "fences",
     )

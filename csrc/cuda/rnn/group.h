@@ -51,7 +51,8 @@ inline constexpr Route kAnyRoute = Route::kStepwise;
 // the critical path.
 //
 // Exchanges take plan.slots slots in turn. A block sends into one again only after receiving what
-// its peers sent a step earlier, which they did after reading that slot.
+// its peers sent a step earlier, which they did after reading that slot. A single block going
+// forward sends into the slot that it has just read.
 template <Route kRoute, PassKind kPass, class Element>
 class Exchange {
  public:
@@ -82,7 +83,8 @@ class Exchange {
   // Of the buffer that passes values between this block's own threads at this turn. With two, a
   // warp may start the next turn while others finish this one.
   FASTRNN_DEVICE int local_buffer() const {
-    return local_ + (kForward && route() == Route::kGrid ? 0 : (sending_.slot & 1) * local_bytes_);
+    const bool is_single = kForward && route() != Route::kCluster;
+    return local_ + (is_single ? 0 : (sending_.slot & 1) * local_bytes_);
   }
 
   // The whole warp calls it.
@@ -125,7 +127,13 @@ class Exchange {
     }
   }
 
-  FASTRNN_DEVICE void end_sending() { advance(sending_); }
+  FASTRNN_DEVICE void end_sending() {
+    advance(sending_);
+    if (route() == Route::kBlock) sync_block();
+  }
+
+  // Nothing may go to a block that has ended.
+  FASTRNN_DEVICE bool has_peers() const { return route() != Route::kBlock; }
 
   // Nothing is written there during the first step.
   FASTRNN_DEVICE int unused_slot() const {
@@ -134,17 +142,17 @@ class Exchange {
 
   // Returns the address of the operands or the terms that the group sent.
   FASTRNN_DEVICE int receive() {
+    if (kForward && route() == Route::kBlock) return slot_address(sending_.slot);
     const Cursor at = receiving_;
     advance(receiving_);
+    if (route() == Route::kBlock) return slot_address(at.slot);
     if (route() == Route::kCluster) {
       if (is_messenger_) expect_bytes(inbox(at.slot), received_bytes_);
       await_inbox(inbox(at.slot), at.round & 1);
       return slot_address(at.slot);
     }
-    const int address = slot_address(route() == Route::kBlock ? at.slot
-                                     : kForward               ? 0
-                                                              : at.slot & 1);
-    if (route() == Route::kGrid) kForward ? fetch_mail(at, address) : add_up_mail(at, address);
+    const int address = slot_address(kForward ? 0 : at.slot & 1);
+    kForward ? fetch_mail(at, address) : add_up_mail(at, address);
     sync_block();
     return address;
   }

@@ -9,8 +9,8 @@
 
 namespace fastrnn::cuda {
 
-// Adds up the terms of a thread's kCount outputs.
-template <int kCount>
+// Adds up the terms of a thread's kCount outputs, with kFirst loads in flight at first.
+template <int kCount, int kFirst>
 class TermSums {
  public:
   FASTRNN_DEVICE TermSums(const Plan& plan, const Member& member)
@@ -33,8 +33,7 @@ class TermSums {
 
  private:
   using Term = Packet<float, kCount>;
-  static constexpr int kFirst = kCount == 1 ? 8 : 2,
-                       kLater = kCount == 1 ? 8 : 3;  // loads in flight
+  static constexpr int kLater = kCount == 1 ? 8 : 3;
 
   template <int kMost>
   FASTRNN_DEVICE Values<float, kCount> add_some(int at, int count) const {
@@ -61,10 +60,11 @@ struct PersistentForward : Job {
     const Step unit(sweeps, member.direction, member.unit);
     turn.template clear_the_rest<typename Step::Output>(sweeps.timeline, unit);
     if (turn.steps == 0) return;
-    const BlockProduct<Sums> product(plan, member.packed_weights(*this));
+    const BlockProduct<Sums, !Step::kGeneral> product(plan, member.packed_weights(*this));
     Exchange<kRoute, PassKind::kForward, typename Sums::Element> exchange(*this, member,
                                                                           product.part);
-    const TermSums<Step::kBlocks> add_terms(plan, member);
+    const TermSums<Step::kBlocks, Step::kBlocks == 1 && kRoute != Route::kBlock ? 8 : 2> add_terms(
+        plan, member);
     const int terms_stride = uniform(plan.terms_stride);
     const int own_terms = uniform(product.part * plan.rows * terms_stride);
     const typename Step::Biases biases = unit.load_biases();
@@ -87,8 +87,8 @@ struct PersistentForward : Job {
       if (member.warp_has_units) {
         auto state = turn.state();
         output = unit.forward(input, add_terms(terms), biases, state);
-        // Nothing goes to a block that may have ended.
-        if (turn.steps > 1) exchange.send_operand(Sums::encode(input.factor * state[0]));
+        if (turn.steps > 1 || !exchange.has_peers())
+          exchange.send_operand(Sums::encode(input.factor * state[0]));
         turn.keep(state);
       }
       exchange.end_sending();
@@ -118,10 +118,10 @@ struct PersistentBackward : Job {
     turn.template clear_the_rest<typename Step::GradOutput>(sweeps.timeline, unit);
     const int steps = turn.steps;
     if (steps == 0) return;
-    const BlockProduct<Sums> product(plan, member.packed_weights(*this));
+    const BlockProduct<Sums, !Step::kGeneral> product(plan, member.packed_weights(*this));
     Exchange<kRoute, PassKind::kBackward, typename Sums::Element> exchange(*this, member,
                                                                            product.part);
-    const TermSums<1> add_terms(plan, member);
+    const TermSums<1, kRoute == Route::kBlock ? 2 : 8> add_terms(plan, member);
     const int own_operand =
         pinned(member.local_row * plan.operand_stride + member.local_unit * int(sizeof(Operand)));
     auto input = unit.load_grad_input(turn.rank, turn.step);
@@ -150,16 +150,21 @@ struct PersistentBackward : Job {
       }
       sync_block();  // the operand is complete, and the terms may be overwritten
 
+      const auto load_and_store = [&]() FASTRNN_ALWAYS_INLINE {
+        turn.advance();
+        if (!member.warp_has_units) return;
+        unit.store(output);
+        input = kLoadsTwoEarly ? next_input : unit.load_grad_input(turn.rank, turn.step);
+        if (kLoadsTwoEarly) next_input = unit.load_grad_input(turn.next_rank(), turn.next_step());
+        unit.template prefetch_input<true>(unsigned(output.at) + turn.lookahead);
+      };
+      // That hides behind the exchange or, where there is none, behind the other warps' products.
+      if (kRoute == Route::kBlock) load_and_store();
       product.multiply(operand, [&](int row, int first, const Floats& sums) {
         exchange.send_terms(row, first, sums);
       });
       exchange.end_sending();
-      turn.advance();
-      if (!member.warp_has_units) continue;
-      unit.store(output);
-      input = kLoadsTwoEarly ? next_input : unit.load_grad_input(turn.rank, turn.step);
-      if (kLoadsTwoEarly) next_input = unit.load_grad_input(turn.next_rank(), turn.next_step());
-      unit.template prefetch_input<true>(unsigned(output.at) + turn.lookahead);
+      if (kRoute != Route::kBlock) load_and_store();
     } while (turn.steps > 0);
 
     turn.for_each_lap([&]() FASTRNN_ALWAYS_INLINE {

@@ -183,7 +183,8 @@ FASTRNN_DEVICE Words pack_vector(const Plan& plan, Dense weight_hh, int slice, i
   return bits_as<Words>(packed);
 }
 
-template <class Sums>
+// With kUnrolls, the commonest depths get code of their own, which needs few branches.
+template <class Sums, bool kUnrolls>
 class BlockProduct {
  public:
   const int part;  // this warp's
@@ -206,6 +207,9 @@ class BlockProduct {
   // Calls emit(row, output, sums) with this part's terms of outputs `output` to `output` + 3.
   template <class Emit>
   FASTRNN_DEVICE void multiply(int operand, const Emit& emit) const {
+    if (kHasOwnDepths && held_depth_ == 4) return multiply_held<4>(operand, emit);
+    if (kHasOwnDepths && held_depth_ == 8) return multiply_held<8>(operand, emit);
+    if (kHasOwnDepths && held_depth_ == 2) return multiply_held<2>(operand, emit);
     if (chunks_ == 0) return;
     int first = 0;
     FASTRNN_NO_UNROLL
@@ -218,26 +222,57 @@ class BlockProduct {
   static constexpr int kRunBytes = kRunChunks * kChunkBytes;
   // Four rows of multiply-adds leave no registers for it, and hide a load anyway.
   static constexpr bool kLoadsAhead = sizeof(typename Sums::Operand) == sizeof(Words);
+  static constexpr bool kHasOwnDepths = kUnrolls && kLoadsAhead;
 
   FASTRNN_DEVICE BlockProduct(const Plan& plan, WarpShare share)
       : part(share.part),
         lane_(pinned(thread_index() % kWarp)),
         chunks_(uniform(share.part < plan.parts ? plan.chunks : 0)),
+        held_depth_(uniform(
+            chunks_ && chunks_ <= kChunksInRegisters && plan.rows <= Sums::kRows ? plan.depth : 0)),
         rows_(uniform(plan.rows)),
         stride_(uniform(plan.operand_stride)),
         part_bytes_(uniform(plan.depth * kChunkBytes)),
         outputs_(uniform(plan.outputs)),
         tile_stride_(uniform(plan.tile_warps * kChunkOutputs)),
-        first_input_(pinned(share.part * part_bytes_ + lane_ % 4 * 16)),
+        first_input_(pinned(share.part * part_bytes_ + lane_ % 4 * 16 + row_of(0) * stride_)),
         first_output_(pinned(share.first_tile * kChunkOutputs + lane_ / 4 * 4)),
         spilled_(pinned(shared_address(
             (thread_index() / kWarp * (chunks_ - kChunksInRegisters) * kChunkVectors + lane_) *
             16))) {}
 
+  // Tensor cores take the last row again in the place of those that are missing.
+  FASTRNN_DEVICE int row_of(int first) const {
+    return minimum(first + Sums::first_row(lane_), rows_ - 1);
+  }
+
+  template <class Emit>
+  FASTRNN_DEVICE void finish(const Sums& sums, int first, int output, const Emit& emit) const {
+    sums.finish(lane_, [&](int row, const Floats& terms) FASTRNN_ALWAYS_INLINE {
+      if ((first + row < rows_) & (output < outputs_)) emit(first + row, output, terms);
+    });
+  }
+
+  // For one pass over weights that are all in registers.
+  template <int kDepth, class Emit>
+  FASTRNN_DEVICE void multiply_held(int operand, const Emit& emit) const {
+    typename Sums::Operand inputs[kDepth];
+    FASTRNN_UNROLL
+    for (int i = 0; i < kDepth; ++i)
+      inputs[i] = Sums::load(operand + first_input_ + i * kChunkBytes, stride_);
+    FASTRNN_UNROLL
+    for (int tile = 0; tile < kChunksInRegisters / kDepth; ++tile) {
+      if (tile && tile * kDepth == chunks_) break;
+      Sums sums;
+      FASTRNN_UNROLL
+      for (int i = 0; i < kDepth; ++i) sums.add(held_[tile * kDepth + i], inputs[i]);
+      finish(sums, 0, first_output_ + tile * tile_stride_, emit);
+    }
+  }
+
   template <class Emit>
   FASTRNN_DEVICE void multiply_rows(int operand, int first, const Emit& emit) const {
-    // Tensor cores take the last row again in the place of those that are missing.
-    operand += first_input_ + minimum(first + Sums::first_row(lane_), rows_ - 1) * stride_;
+    operand += first_input_ + (row_of(first) - row_of(0)) * stride_;
     int offset = 0, output = first_output_;
     Sums sums;
     Operands next;
@@ -253,9 +288,7 @@ class BlockProduct {
       return offset == 0;
     };
     const auto finish_tile = [&]() FASTRNN_ALWAYS_INLINE {
-      sums.finish(lane_, [&](int row, const Floats& terms) FASTRNN_ALWAYS_INLINE {
-        if ((first + row < rows_) & (output < outputs_)) emit(first + row, output, terms);
-      });
+      finish(sums, first, output, emit);
       sums = {};
       output += tile_stride_;
     };
@@ -287,7 +320,7 @@ class BlockProduct {
     return operands;
   }
 
-  const int lane_, chunks_, rows_, stride_, part_bytes_, outputs_, tile_stride_;
+  const int lane_, chunks_, held_depth_, rows_, stride_, part_bytes_, outputs_, tile_stride_;
   const int first_input_, first_output_, spilled_;
   Fragments held_[kChunksInRegisters];
 };

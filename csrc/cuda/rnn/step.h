@@ -155,8 +155,9 @@ class SimpleUnit {
   // nothing.
 
   FASTRNN_DEVICE int position(int rank, int step) const {
-    const bool exists = rank < ranks_ && unsigned(step) < unsigned(timeline_.steps);
-    const int at = timeline_.position(rank, exists ? step : 0);
+    const bool exists = (rank < ranks_) & (unsigned(step) < unsigned(steps_));
+    const int at = dense_batch_ ? int(unsigned(step) * dense_batch_ + rank)
+                                : timeline_.packed_position(rank, exists ? step : 0);
     return exists ? at : -1;
   }
 
@@ -239,7 +240,7 @@ class SimpleUnit {
 
   static FASTRNN_DEVICE Blocks load_blocks(const float* first, int hidden) {
     Blocks values;
-    each<kBlocks>([&](int b) { values[b] = *advanced(first, hidden, b * sizeof *first); });
+    each<kBlocks>([&](int b) { values[b] = *block_of(first, hidden, b); });
     return values;
   }
 
@@ -249,6 +250,11 @@ class SimpleUnit {
   template <int kCount, class Body>
   static FASTRNN_DEVICE void each(const Body& body) {
     if constexpr (kCount > 0) each<kCount - 1>(body), body(kCount - 1);
+  }
+
+  template <class T>
+  static FASTRNN_DEVICE T* block_of(T* first, int hidden, int block) {
+    return block ? advanced(first, hidden, block * sizeof(T)) : first;
   }
 
   FASTRNN_DEVICE Registers registers() const {
@@ -281,7 +287,7 @@ class SimpleUnit {
 
   template <int kCount, class Blocks>
   FASTRNN_DEVICE void store_blocks(Stored* first, const Blocks& values) const {
-    each<kCount>([&](int b) { narrow(values[b], *advanced(first, hidden_, b * sizeof *first)); });
+    each<kCount>([&](int b) { narrow(values[b], *block_of(first, hidden_, b)); });
   }
 
   // The general kernels have no registers to spare.
@@ -310,6 +316,8 @@ class SimpleUnit {
   const std::uint32_t column_;  // in the masks
   const int boundary_, hidden_ = keep(all_.hidden);
   const Timeline& timeline_ = all_.timeline;
+  const int steps_ = keep(timeline_.steps);
+  const int dense_batch_ = keep(timeline_.offsets ? 0 : timeline_.batch);
   const std::uint8_t* const flags_ = advanced(timeline_.flags, keep(0), 1);
   float vector_[kVectorBlocks + 1] = {};
   const Column from_input_ = column_of<float>(s_.from_input);

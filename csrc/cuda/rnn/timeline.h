@@ -31,7 +31,10 @@ struct Timeline {
 
   // -1 if there is none.
   FASTRNN_DEVICE int position(int rank, int step) const {
-    if (!offsets) return step * batch + rank;
+    return offsets ? packed_position(rank, step) : step * batch + rank;
+  }
+
+  FASTRNN_DEVICE int packed_position(int rank, int step) const {
     const int at = offsets[step] + rank, end = offsets[step + 1];
     return at | -int(at >= end);
   }

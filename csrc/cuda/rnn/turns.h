@@ -19,7 +19,7 @@ class Turns {
   FASTRNN_DEVICE Turns(const Job& job, const Member& member)
       : steps(uniform(longest_row(job, member))),
         rank(member.first_rank + member.local_row),
-        lookahead(stride_of(job, member) * kPrefetchSteps * job.sweeps.timeline.batch),
+        lookahead(pinned(stride_of(job, member) * kPrefetchSteps * job.sweeps.timeline.batch)),
         stride_(uniform(stride_of(job, member))),
         rows_(job.plan.rows),
         laps_(job.plan.laps),

@@ -76,10 +76,10 @@ void lay_out_memory(Plan& plan, int states) {
   }
   plan.terms_bytes = plan.terms * plan.rows * plan.terms_stride;
 
-  // A peer may be a whole step ahead. The grid route's slots are in global memory, and going
-  // forward its two barriers let it do with one buffer of each kind.
-  plan.slots = 2 * plan.laps;
-  const int local = grid && forward ? 1 : 2, exchanged = grid ? local : plan.slots;
+  // A peer may be a whole step ahead. The grid route's slots are in global memory. Going forward,
+  // a turn's two barriers let it and the block route do with one buffer of each kind.
+  plan.slots = (forward && plan.route == Route::kBlock ? 1 : 2) * plan.laps;
+  const int local = forward && !cluster ? 1 : 2, exchanged = grid ? local : plan.slots;
   int end = 0;
   const auto take = [&](int bytes) { return std::exchange(end, end + bytes); };
   take(plan.product_warps() * std::max(plan.chunks - kChunksInRegisters, 0) * kChunkVectors *

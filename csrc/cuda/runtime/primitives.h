@@ -136,11 +136,15 @@ FASTRNN_DEVICE int pinned(int value) {
   return value;
 }
 
-// count · bytes further on in global memory. Plain arithmetic would multiply in 64 bits.
+// count · bytes further on in global memory. Plain arithmetic would multiply in 64 bits, and the
+// assembler makes three instructions of mad.wide, but one of this pair.
 template <class T>
 FASTRNN_DEVICE T* advanced(T* pointer, int count, int bytes) {
   std::uint64_t address = __cvta_generic_to_global(pointer);
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.s32 low, %1, %2, low;"
+      "madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "+l"(address)
+      : "r"(count), "r"(bytes));
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
