@@ -10,6 +10,9 @@ namespace {
 
 // This many rows of a, kDepthBlock deep, stay in L2 while the panels pass.
 constexpr Index kRowBlock = 384;
+// A transposed a takes a cache line for each step of depth, and those must fit in L1 beside a
+// panel. The widest vectors' panels do not fit there anyway.
+constexpr Index kTransposedDepth = kVectorBytes < 64 ? kDepthBlock / 2 : kDepthBlock;
 // Up to here, row-major weights are not reused enough to repay a copy.
 constexpr Index kInPlaceRows = 12;
 // Nor up to here, if they are read in slabs. The fewer the rows, the more they wait for memory,
@@ -126,7 +129,8 @@ FASTRNN_INLINE void multiply_block(const Product<T>& job, const T* following) {
 template <class Format, class T, class Visit>
 FASTRNN_INLINE void for_each_block(const Product<T>& job, Index max_rows, Visit visit) {
   const EvenParts row_blocks(job.rows, max_rows);
-  const EvenParts depth_blocks(ceil_div(job.depth, Format::kPerElement), kDepthBlock);
+  const EvenParts depth_blocks(ceil_div(job.depth, Format::kPerElement),
+                               job.transposed ? kTransposedDepth : kDepthBlock);
   for (Index i = 0, row = 0; row < job.rows; row += row_blocks[i++]) {
     for (Index j = 0, k = 0, end; k < job.depth; k = end) {
       end = smaller(job.depth, k + depth_blocks[j++] * Format::kPerElement);
