@@ -26,8 +26,7 @@ fi
 # fetch FOLDER ARGUMENT...
 fetch() {
   [ -e "$1/installed" ] && return
-  micromamba create -qy --no-pyc -p "$1" -c conda-forge "${@:2}"
-  touch "$1/installed"
+  micromamba create -qy --no-pyc -p "$1" -c conda-forge "${@:2}" && touch "$1/installed"
 }
 
 # Calls a function for each wheel, with these variables set. One failure does not stop the others.
@@ -49,8 +48,20 @@ for_each_wheel() {
   [ ${#failed[@]} = 0 ] || { echo "failed: ${failed[*]}" >&2; false; }
 }
 
+# fetch_python PLATFORM VERSION
 fetch_python() {
-  CONDA_OVERRIDE_OSX=14.0 CONDA_OVERRIDE_WIN=10 fetch "$python" --platform "$platform" "python=$version"
+  CONDA_OVERRIDE_OSX=14.0 CONDA_OVERRIDE_WIN=10 fetch "$work/$1/python$2" --platform "$1" "python=$2"
+}
+
+# conda-forge may have 3.15 only for Linux. Then build.sh makes do, and test.sh only inspects.
+lacks_python() {
+  [[ $version = 3.15 && $platform != linux-* ]] && ! fetch_python "$platform" "$version" &>/dev/null
+}
+
+# The names of this version's C API, as its Python for Linux exports them.
+python_symbols() {
+  fetch_python linux-64 "$version" >&2
+  llvm-nm -Dj --defined-only "$work/linux-64/python$version/bin/python$version" | grep '^_\?Py'
 }
 
 # The kernels are tuned on GCC 12.

@@ -56,11 +56,35 @@ test_win-64() {
   check "${native[@]}"
 }
 
+# For a wheel that cannot run here. pip checks its tags, and that NumPy has one to match.
+unpack() {
+  install "$work/$platform/unpacked$version" >&2
+  ls "$work/$platform/unpacked$version/fastrnn/$1"
+}
+
+# Reads the symbols that a module expects of Python.
+check_symbols() {
+  local unresolved
+  unresolved=$(comm -23 <(sort) <(python_symbols | sort))
+  echo "unresolved: ${unresolved:-none}"
+  [ -z "$unresolved" ]
+  echo "$abi-$tag: inspected, NOT RUN"
+}
+
+inspect_win-64() {
+  local module headers
+  module=$(unpack "_cpu.$abi-$tag.pyd")
+  headers=$(llvm-objdump --private-headers "$module")
+  for wanted in coff-x86-64 "DLL Name: python${abi#cp}.dll" " PyInit__cpu$"; do
+    grep "$wanted" <<<"$headers"
+  done
+  llvm-readobj --coff-imports "$module" | grep -oP 'Symbol: \K_?Py\w+' | check_symbols
+}
+
 # Nothing here can run it, so this checks what macOS's loader would.
-test_osx-arm64() {
-  local site=$python/lib/python$version/site-packages headers unresolved
-  install "$site"
-  local module=$site/fastrnn/_cpu.cpython-${abi#cp}-darwin.so
+inspect_osx-arm64() {
+  local module headers
+  module=$(unpack "_cpu.cpython-${abi#cp}-darwin.so")
   headers=$(llvm-objdump --macho --private-headers --dylibs-used --exports-trie "$module")
   for wanted in "ARM64 .* DYLIB" "minos 14.0" LC_CODE_SIGNATURE " _PyInit__cpu$"; do
     grep "$wanted" <<<"$headers"
@@ -68,16 +92,18 @@ test_osx-arm64() {
   [ "$(grep -c LC_LOAD_DYLIB <<<"$headers")" = 1 ]
   grep -m1 /usr/lib/libSystem <<<"$headers"
   # What libSystem does not supply, Python must.
-  unresolved=$(comm -23 <(llvm-nm -mu "$module" | awk '!/libSystem/ { print $3 }' | sort) \
-    <(llvm-nm -gj --defined-only "$python/bin/python$version" | sort))
-  echo "unresolved: ${unresolved:-none}"
-  [ -z "$unresolved" ]
+  llvm-nm -mu "$module" | awk '!/libSystem/ { print substr($3, 2) }' | check_symbols
 }
 
 test_wheel() {
   ls "$wheel"
-  fetch_python
-  "test_$platform"
+  python -m zipfile -l "$wheel" | grep -o "licenses/third-party/\S*"
+  if [ "$platform" = osx-arm64 ] || lacks_python; then
+    "inspect_$platform"
+  else
+    fetch_python "$platform" "$version"
+    "test_$platform"
+  fi
 }
 
 for_each_wheel test_wheel
