@@ -29,5 +29,4 @@ fi
 if [ "$1" = win-64 ]; then
   cp "$zig/lib/libc/mingw/COPYING" mingw-w64.txt
   top_comments "$zig/lib/libc/mingw/gdtoa/gdtoa.h" >gdtoa.txt
-  top_comments "$zig/lib/libc/include/any-windows-any/pthread.h" >winpthreads.txt
 fi
