@@ -44,6 +44,10 @@ add_library(fastrnn_common STATIC
   csrc/platform/${system}/pages.cpp
   csrc/platform/${system}/process.cpp)
 target_link_libraries(fastrnn_common PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+if(WIN32)
+  target_sources(fastrnn_common PRIVATE csrc/platform/windows/heap.cpp)
+  target_compile_options(fastrnn_common PUBLIC -fsized-deallocation)  # off by default for MinGW
+endif()
 
 add_library(fastrnn_cpu STATIC
   csrc/cpu/loss/loss.cpp
