@@ -34,6 +34,9 @@ install(DIRECTORY ${outcome}/ DESTINATION fastrnn)
 
 if(NOT wanted STREQUAL "")
   file(WRITE ${note} "FASTRNN_CUDA was OFF.")
+  if(CMAKE_CROSSCOMPILING)
+    file(WRITE ${note} "fastrnn's CUDA is for Linux, and only the x86-64 wheel holds it.")
+  endif()
   return()
 endif()
 
