@@ -24,7 +24,7 @@ def extension() -> "_Module":
     """`fastrnn._cuda`, ready to run, or a RuntimeError that says what is missing."""
     if not is_built():
         raise RuntimeError(
-            "this build of fastrnn has no CUDA: with nvcc on the PATH, reinstall it with "
+            "this build of fastrnn has no CUDA: on Linux, with nvcc on the PATH, reinstall it with "
             f"FASTRNN_CUDA=ON set.{_why_left_out()}"
         )
     module = cast("_Module", importlib.import_module(_MODULE))

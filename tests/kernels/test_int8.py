@@ -73,7 +73,7 @@ def test_a_snapshot_keeps_its_precision(precision, rng):
 
 
 def test_what_cannot_be_int8_is_refused():
-    with pytest.raises(ValueError, match="precision must be one of 'highest', 'tf32', 'bf16', got"):
+    with pytest.raises(ValueError, match="for freeze"):
         fastrnn.GRU(4, 4, precision="int8")
     with pytest.raises(ValueError, match="precision must be one of"):
         fastrnn.GRU(4, 4).freeze("int4")

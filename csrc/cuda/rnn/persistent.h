@@ -50,6 +50,10 @@ class TermSums {
   const int first_, stride_, count_;
 };
 
+// The grid route's mail takes the last ones, and so do the options of the kernels for any route.
+template <Route kRoute>
+inline constexpr bool kHasSpareRegisters = kRoute == Route::kBlock || kRoute == Route::kCluster;
+
 template <class Step, class Sums, Route kRoute>
 struct PersistentForward : Job {
   static constexpr int kMaxThreads = kPersistentThreads;
@@ -60,7 +64,8 @@ struct PersistentForward : Job {
     const Step unit(sweeps, member.direction, member.unit);
     turn.template clear_the_rest<typename Step::Output>(sweeps.timeline, unit);
     if (turn.steps == 0) return;
-    const BlockProduct<Sums, !Step::kGeneral> product(plan, member.packed_weights(*this));
+    const BlockProduct<Sums, kHasSpareRegisters<kRoute>> product(plan,
+                                                                 member.packed_weights(*this));
     Exchange<kRoute, PassKind::kForward, typename Sums::Element> exchange(*this, member,
                                                                           product.part);
     const TermSums<Step::kBlocks, Step::kBlocks == 1 && kRoute != Route::kBlock ? 8 : 2> add_terms(
@@ -108,8 +113,8 @@ struct PersistentBackward : Job {
   static constexpr int kMaxThreads = kPersistentThreads;
   using Operand = Packet<typename Sums::Element, Step::kBlocks>;
   // A turn needs its input as soon as the exchange ends. Only the grid route's is long enough to
-  // hide a load, and it needs the registers itself.
-  static constexpr bool kLoadsTwoEarly = kRoute == Route::kBlock || kRoute == Route::kCluster;
+  // hide a load.
+  static constexpr bool kLoadsTwoEarly = kHasSpareRegisters<kRoute>;
 
   FASTRNN_DEVICE void operator()() const {
     const Member member(*this);
@@ -118,7 +123,8 @@ struct PersistentBackward : Job {
     turn.template clear_the_rest<typename Step::GradOutput>(sweeps.timeline, unit);
     const int steps = turn.steps;
     if (steps == 0) return;
-    const BlockProduct<Sums, !Step::kGeneral> product(plan, member.packed_weights(*this));
+    const BlockProduct<Sums, kHasSpareRegisters<kRoute>> product(plan,
+                                                                 member.packed_weights(*this));
     Exchange<kRoute, PassKind::kBackward, typename Sums::Element> exchange(*this, member,
                                                                            product.part);
     const TermSums<1, kRoute == Route::kBlock ? 2 : 8> add_terms(plan, member);

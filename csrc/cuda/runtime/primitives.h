@@ -136,15 +136,19 @@ FASTRNN_DEVICE int pinned(int value) {
   return value;
 }
 
-// count · bytes further on in global memory. Plain arithmetic would multiply in 64 bits, and the
-// assembler makes three instructions of mad.wide, but one of this pair.
+// count · bytes further on in global memory. Plain arithmetic would multiply in 64 bits.
 template <class T>
 FASTRNN_DEVICE T* advanced(T* pointer, int count, int bytes) {
   std::uint64_t address = __cvta_generic_to_global(pointer);
+#if __CUDA_ARCH__ >= \
+    900  // here the assembler makes three instructions of mad.wide, and one of these
   asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.s32 low, %1, %2, low;"
       "madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
       : "+l"(address)
       : "r"(count), "r"(bytes));
+#else
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));
+#endif
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
