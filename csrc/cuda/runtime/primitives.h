@@ -17,6 +17,10 @@ namespace fastrnn::cuda {
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kMaxThreads, 1)
     enter(const __grid_constant__ Kernel kernel) {
+#if __CUDA_ARCH__ >= 900
+  // A launch may begin while the kernel before it runs, so that no gap lies between the two.
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
   kernel();
 }
 

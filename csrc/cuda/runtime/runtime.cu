@@ -26,27 +26,32 @@ void check(cudaError_t status, const char* action) {
 
 class Configuration {
  public:
-  Configuration(const Launch& shape, void* stream) {
+  // With `early`, the kernel itself waits for the one before it: see `enter`.
+  Configuration(const Launch& shape, void* stream, bool early = false) {
     config_.gridDim = dim3(shape.blocks);
     config_.blockDim = dim3(shape.threads);
     config_.dynamicSmemBytes = shape.shared_bytes;
     config_.stream = static_cast<cudaStream_t>(stream);
-    config_.attrs = &attribute_;
-    config_.numAttrs = shape.cooperative || shape.cluster > 1;
-    if (shape.cooperative) {
-      attribute_.id = cudaLaunchAttributeCooperative;
-      attribute_.val.cooperative = 1;
-    } else {
-      attribute_.id = cudaLaunchAttributeClusterDimension;
-      attribute_.val.clusterDim = {unsigned(shape.cluster), 1, 1};
+    config_.attrs = attributes_;
+    if (shape.cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
+    if (shape.cluster > 1)
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(shape.cluster), 1, 1};
+    if (early) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
     }
   }
   Configuration(const Configuration&) = delete;
   const cudaLaunchConfig_t* get() const { return &config_; }
 
  private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes_[config_.numAttrs].id = id;
+    return attributes_[config_.numAttrs++].val;
+  }
+
   cudaLaunchConfig_t config_{};
-  cudaLaunchAttribute attribute_{};
+  cudaLaunchAttribute attributes_[2]{};
 };
 
 void allow_shared(const void* entry, int bytes) {
@@ -184,8 +189,11 @@ bool launch(int device, void* stream, const Launch& shape, const void* entry, co
   if (shape.shared_bytes > 48 << 10) allow_shared(entry, machine(device).shared_bytes);
   if (shape.cluster > 8) allow_large_clusters(entry);
   void* arguments[] = {const_cast<void*>(kernel)};
+  // Only small kernels gain from starting early. Graphs can hold such a launch from CUDA 12.3 on.
+  const bool is_small = !shape.cooperative && shape.cluster == 1 && shape.shared_bytes <= 8 << 10;
+  const bool early = is_small && CUDART_VERSION >= 12030 && machine(device).kernels_for >= 90;
   const cudaError_t status =
-      cudaLaunchKernelExC(Configuration(shape, stream).get(), entry, arguments);
+      cudaLaunchKernelExC(Configuration(shape, stream, early).get(), entry, arguments);
   const bool refused = status == cudaErrorCooperativeLaunchTooLarge ||
                        status == cudaErrorInvalidClusterSize ||
                        status == cudaErrorLaunchOutOfResources || status == cudaErrorNotSupported;
