@@ -84,7 +84,8 @@ class Check:
     def build(self):
         shutil.rmtree(SITE, ignore_errors=True)
         offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-        offline.append("--ignore-requires-python")  # GPU images lag behind, and 3.12 will do
+        # GPU images lag behind, and Python 3.12 and scikit-build-core 1.1 will do.
+        offline += ["--ignore-requires-python", "--config-settings=minimum-version=1.1"]
         install = [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", SITE, ROOT]
         return [
             ["env", "FASTRNN_CUDA=ON", "CUDAARCHS=native", *install],
