@@ -144,8 +144,8 @@ FASTRNN_DEVICE int pinned(int value) {
 template <class T>
 FASTRNN_DEVICE T* advanced(T* pointer, int count, int bytes) {
   std::uint64_t address = __cvta_generic_to_global(pointer);
-#if __CUDA_ARCH__ >= \
-    900  // here the assembler makes three instructions of mad.wide, and one of these
+#if __CUDA_ARCH__ >= 900
+  // Here the assembler makes three instructions of mad.wide, and one of these.
   asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.s32 low, %1, %2, low;"
       "madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
       : "+l"(address)
