@@ -1,6 +1,8 @@
 """The task pool: repeatable results, concurrent callers, fork and the GIL."""
 
 import multiprocessing
+import os
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +39,36 @@ def test_any_number_of_threads(split, threads):
     assert fastrnn.get_num_threads() == fastrnn.build_info()["threads"] == threads
     layer = build("lstm", 9, 70, 2)
     HOST.check(layer, random_problem(layer, 11, 4))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
+def test_threads_that_lose_their_core_change_no_bit():
+    """On one core beside a busy thread, the caller soon stops sharing its tasks."""
+    program = """
+import os, threading
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import hashlib, fastrnn
+from helpers import HOST, assert_same, build, random_problem
+
+fastrnn.set_num_threads(3)
+layer = build("lstm", 9, 70, 2)
+problem = random_problem(layer, 5, 30)
+
+def run(split):
+    fastrnn._cpu.override_plan(split=split, grain=1, min_lines=1, chunk_rows=20)
+    return HOST.run(layer, **problem)
+
+def hog(data=bytes(1 << 24)):
+    while True:
+        hashlib.sha256(data)  # without the GIL
+
+first = {split: run(split) for split in ("rows", "units", "pipeline")}
+threading.Thread(target=hog, daemon=True).start()
+for split in [*first] * 60:
+    assert_same(run(split), first[split])
+"""
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | paths, check=True)
 
 
 def test_four_threads_share_one_layer(threaded, rng):

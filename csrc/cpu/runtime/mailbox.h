@@ -22,6 +22,12 @@ struct Share {
       team->fail();
     }
   }
+
+  Clock::duration timed_run(Index first) const {
+    const Clock::time_point start = Clock::now();
+    run(first);
+    return Clock::now() - start;
+  }
 };
 
 // Where the caller leaves work for one thread. Whoever moves it from posted to taken runs it.
@@ -32,6 +38,7 @@ struct alignas(2 * kCacheLine) Mailbox {
   union {
     Share share;
   };
+  Clock::duration took;  // the last share
   std::mutex mutex;
   std::condition_variable wake;
 
@@ -52,7 +59,7 @@ struct alignas(2 * kCacheLine) Mailbox {
         !state.compare_exchange_strong(expected, kTaken, std::memory_order_acquire)) {
       return false;
     }
-    Share(share).run(first);
+    took = Share(share).timed_run(first);
     state.store(kEmpty, std::memory_order_release);
     return true;
   }
@@ -71,7 +78,7 @@ class Backoff {
  public:
   // Returns whether it yielded.
   bool wait() {
-    if (++spins_ % 256 == 0) return std::this_thread::yield(), true;
+    if (++spins_ % 256 == 0) return Contention::yield(), true;
     platform::pause();
     return false;
   }

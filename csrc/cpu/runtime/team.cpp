@@ -3,6 +3,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "cpu/runtime/mailbox.h"
 #include "platform/process.h"
@@ -19,9 +20,9 @@ struct Progress {
 
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr std::chrono::milliseconds kInterruptPeriod{100};
+constexpr std::chrono::milliseconds kLongTask{10};  // beside which a lost core matters little
+constexpr Index kStallSpins = 200;                  // before the first yield
 void (*interrupt_check)() = nullptr;
 
 }  // namespace
@@ -54,21 +55,50 @@ void Team::checkpoint() {
 
 void Team::share(Index count, Callback<Index> task) {
   const Share work{task, count, smaller(count, size_), this};
-  for (Index i = 1; i < work.stride; ++i) mailboxes_[i - 1].post(work);
-  work.run(0);
-  for (Index i = 1; i < work.stride; ++i) mailboxes_[i - 1].try_run(i);
+  const auto post = [&] {
+    for (Index i = 1; i < work.stride; ++i) mailboxes_[i - 1].post(work);
+  };
+  const Clock::time_point start = Clock::now();
+  const bool at_once = Contention::allows_sharing(start);
+  if (at_once) post();
+  const Clock::duration own = work.timed_run(0);
+  if (at_once) {
+    const Clock::duration others = collect(work, own);
+    const Clock::time_point end = Clock::now();
+    Contention::settle(own + others - (end - start), end);
+  } else if (own > kLongTask) {
+    post();
+    collect(work, own);
+  } else {
+    for (Index i = 1; i < work.stride; ++i) work.run(i);
+  }
+  if (failed_) std::rethrow_exception(error_);
+}
+
+Clock::duration Team::collect(const Share& work, Clock::duration own) {
+  // Either of two shares may have lost its core, so the shorter tells what the work takes. It
+  // counts for half, since tasks run slower side by side.
+  const auto worth = [&](Index i) { return std::min(own, mailboxes_[i - 1].took) / 2; };
+  Clock::duration total{};
+  for (Index i = 1; i < work.stride; ++i) {
+    if (mailboxes_[i - 1].try_run(i)) total += mailboxes_[i - 1].took - worth(i);
+  }
   Backoff backoff;
   for (Index i = 1; i < work.stride; ++i) {
     while (mailboxes_[i - 1].state.load(std::memory_order_acquire) != Mailbox::kEmpty) {
       if (backoff.wait()) Share{[this](Index) { checkpoint(); }, 1, 1, this}.run(0);
     }
+    total += worth(i);
   }
-  if (failed_) std::rethrow_exception(error_);
+  return total;
 }
 
 void Team::in_lockstep(Index tasks, Callback<Team&> body) {
   const Index members = smaller(tasks, size_);
-  if (members == 1) return body(*this);
+  if (members == 1 || !Contention::allows_sharing(Clock::now())) {
+    Team alone;
+    return body(alone);
+  }
   const auto progress = std::make_unique<Progress[]>(tasks);
   std::atomic<bool> finished{false};
   run(members, [&](Index member) {
@@ -82,23 +112,32 @@ void Team::in_lockstep(Index tasks, Callback<Team&> body) {
 }
 
 void Team::run_phase(Index count, Callback<Index> task) {
-  // An absent thread's task is taken over after about a microsecond.
-  constexpr int kPatience = 48;
-  const Index phase = ++phase_;
+  // An absent thread's task is taken over after about a microsecond, and from then on at once.
+  const Index phase = ++phase_, patience = std::exchange(took_over_, false) ? 0 : 48;
   const auto attempt = [&](Index i) {
     Index last = progress_[i].claimed.load(std::memory_order_relaxed);
-    if (last >= phase || !progress_[i].claimed.compare_exchange_strong(last, phase)) return;
+    if (last >= phase || !progress_[i].claimed.compare_exchange_strong(last, phase)) return false;
     task(i);
     progress_[i].done.store(phase, std::memory_order_release);
+    return true;
   };
   if (member_ < count) attempt(member_);
   Backoff backoff;
+  Clock::time_point stalled{};
   for (Index i = 0, spins = 0; i < count; ++i) {
     while (progress_[i].done.load(std::memory_order_acquire) < phase) {
-      if (++spins > kPatience) attempt(i);
+      if (++spins > patience && attempt(i)) {
+        took_over_ = true;
+        break;
+      }
+      if (member_ == 0 && spins == kStallSpins) stalled = Clock::now();
       backoff.wait();
     }
   }
+  if (stalled == Clock::time_point{}) return;
+  // The run around all the phases will take this time for work, in which each helper saved half.
+  const Clock::time_point now = Clock::now();
+  Contention::settle((stalled - now) * (count + 1) / 2, now);
 }
 
 }  // namespace fastrnn::cpu

@@ -3,10 +3,10 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <exception>
 #include <thread>
 
+#include "cpu/runtime/contention.h"
 #include "cpu/runtime/rows.h"
 
 namespace fastrnn::cpu {
@@ -55,6 +55,7 @@ inline constexpr int kMaxLockstepTasks = 128;
 
 struct Mailbox;
 struct Progress;
+struct Share;
 
 class Team {
  public:
@@ -67,7 +68,9 @@ class Team {
   void run(Index count, const Task& task) {
     if (progress_) return run_phase(count, task);
     if (count > 1 && size_ > 1) return share(count, task);
-    for (Index i = 0; i < count; ++i) task(i);
+    // What one run reads last is still in the cache when the next begins.
+    const bool descending = count > 1 && ++phase_ % 2 == 0;
+    for (Index i = 0; i < count; ++i) task(descending ? count - 1 - i : i);
   }
 
   // For a long series of short runs, of at most `tasks` tasks each. Every thread executes all of
@@ -83,17 +86,21 @@ class Team {
   friend struct Share;
   void fail();  // records the exception being handled
   void share(Index count, Callback<Index> task);
+  // Takes back or awaits the posted shares. Returns how long the caller would have taken for them.
+  Clock::duration collect(const Share& work, Clock::duration own);
   void run_phase(Index count, Callback<Index> task);
 
   Mailbox* mailboxes_ = nullptr;  // one for each thread after the caller
   int size_ = 1;
   const std::thread::id caller_ = std::this_thread::get_id();
-  std::chrono::steady_clock::time_point next_check_;
+  Clock::time_point next_check_;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
+  Index phase_ = 0;  // counts the runs
   // In lockstep only.
   Progress* progress_ = nullptr;
-  Index member_ = 0, phase_ = 0;
+  Index member_ = 0;
+  bool took_over_ = false;  // another's task, in the last phase
 };
 
 // Runs body with a team of at most `threads`, with denormals flushed to zero on all of them. While

@@ -9,7 +9,6 @@
 namespace fastrnn::cpu {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using platform::FloatMode;
 
 // Long enough to bridge the Python between two calls, short enough to leave the core to others.
@@ -83,6 +82,7 @@ void with_openmp_team(const OpenMp& openmp, int size, Callback<Team&> body) {
   const auto mailboxes = std::make_unique<Mailbox[]>(size - 1);
   std::atomic<bool> finished{false};
   std::exception_ptr error;
+  Clock::time_point finish;
   auto member = [&] {
     const int number = openmp.thread_number();
     if (number == 0) {
@@ -93,6 +93,7 @@ void with_openmp_team(const OpenMp& openmp, int size, Callback<Team&> body) {
         error = std::current_exception();
       }
       finished = true;
+      finish = Clock::now();
     } else if (number < size) {
       const FloatMode mode(FloatMode::kFlushDenormals);
       for (Backoff backoff; !finished.load(std::memory_order_relaxed); backoff.wait()) {
@@ -102,6 +103,8 @@ void with_openmp_team(const OpenMp& openmp, int size, Callback<Team&> body) {
   };
   // Asking for fewer than the runtime's usual threads would make it end the others.
   openmp.parallel([](void* f) { (*static_cast<decltype(member)*>(f))(); }, &member, 0, 0);
+  const Clock::time_point now = Clock::now();  // the region ends only once every thread has come
+  Contention::settle(finish - now, now);
   if (error) std::rethrow_exception(error);
 }
 
@@ -118,7 +121,7 @@ void with_team(int threads, Callback<Team&> body) {
     thread_local const OpenMp openmp;
     // Also in a forked child: a DataLoader's workers set it to one.
     if (openmp.parallel) threads = smaller(threads, openmp.max_threads());
-    if (openmp.parallel && threads > 1 && !forked) {
+    if (openmp.parallel && threads > 1 && !forked && Contention::allows_sharing(Clock::now())) {
       return with_openmp_team(openmp, threads, [&](Team& team) {
         // Inside the region: threads that the runtime starts inherit the caller's mode for good.
         const FloatMode mode(FloatMode::kFlushDenormals);
