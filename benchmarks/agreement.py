@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import numpy as np
 
-from .rows import Arrays
+from .rows import Arrays, OnGpu, Row
 
 # Room for another order of summation, but not for products in a narrower type.
 TOLERANCE = {"float32": 5e-4, "float64": 1e-10}
-# Of `relative_error`: room for bfloat16's eight bits, but not for another function.
-NARROW_TOLERANCE = 0.1
+# Of `relative_error`, by precision.
 GPU_TOLERANCE = {"highest": 1e-4, "tf32": 1e-2, "bf16": 5e-2, "fp16": 1e-2}
 # Of `relative_error`: room for rounding that training has grown, not for a gradient 1% off.
 JOB_TOLERANCE = 2e-3
 # Of `relative_error`: room for a few units that rounding puts on the other side of a corner.
 CORNER_TOLERANCE = {"float32": 0.02, "float64": 1e-10}
+
+
+def narrow_tolerance(row: Row) -> float:
+    """Room for bfloat16's eight bits, but not for another function."""
+    return 0.1
+
+
+def gpu_tolerance(row: OnGpu) -> float:
+    return GPU_TOLERANCE[row.precision]
 
 
 def relative_error(found: Arrays, exact: Arrays) -> float:

@@ -13,7 +13,7 @@ from . import agreement, worker
 from .contenders import Unsupported
 from .processes import Process
 from .results import Outcome, RowResult
-from .rows import Arrays, OnGpu, Row, WithOption
+from .rows import Arrays, Row, WithOption
 from .suites import OURS, Contender, Suite, missing
 from .variants import Variant
 
@@ -153,10 +153,7 @@ class Race:
         whose, expected = self.expected
         if self.suite.exact:
             error = agreement.relative_error(found, expected)
-            allowed = agreement.NARROW_TOLERANCE
-            if isinstance(self.row, OnGpu):
-                allowed = agreement.GPU_TOLERANCE[self.row.precision]
-            if error <= allowed:
+            if error <= self.suite.tolerance(self.row):
                 return Outcome("ok", error=error)
             return Outcome("differs", why=f"against {whose}, by {error:.2g}")
         corners = isinstance(self.row, WithOption) and self.row.option in ("relu", "hard_sigmoid")

@@ -58,6 +58,7 @@ class Suite:
     contenders: tuple[Contender, ...]  # The first is ours.
     baseline: str = ""  # The name of what our jobs' `baseline` is.
     exact: str = ""  # A function like a contender's. If given, errors are measured against it.
+    tolerance: Callable[[Row], float] = agreement.narrow_tolerance  # Of those errors.
     difference: Callable[[Arrays, Arrays, str], str | None] = agreement.difference
     like_for_like: bool = False  # Also report the speed-up with all under the default allocator.
     on_gpu: bool = False  # Each row of its kind then becomes an `OnGpu` for each precision.
@@ -266,6 +267,7 @@ def _on_gpu(name: str, function: str = "train") -> Suite:
         SUITES[name],
         contenders=(_ours("on_gpu", f"{function}_ours", "torch"), peer),
         exact=f"{theirs}_exact",
+        tolerance=agreement.gpu_tolerance,
         on_gpu=True,
     )
 
