@@ -66,8 +66,17 @@ def _to_dlpack(tensor):
     return capsule
 
 
+def _current():
+    return controls().emulator_get_device()
+
+
+def _empty(shape, strides, dtype):
+    assert _current() == DEVICE.index
+    return torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
+
+
 def _select(ordinal):
-    previous = controls().emulator_get_device()
+    previous = _current()
     controls().emulator_set_device(ordinal)
     return previous
 
@@ -90,6 +99,8 @@ def device():
         patch.setattr(torch.cuda, "_exchange_device", _select)
         patch.setattr(torch.cuda, "_maybe_exchange_device", _select_if_used)
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: 0, raising=False)
+        patch.setattr(torch._C, "_cuda_getDevice", _current, raising=False)
+        patch.setattr(_private, "empty_on_current_gpu", _empty)
         # The mode above must not keep eager calls from their usual path.
         patch.setattr(_private, "in_dispatch_mode", lambda: False)
         yield

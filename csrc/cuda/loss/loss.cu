@@ -91,15 +91,17 @@ class LossStages {
     if (c_.is_mean()) sum_by_result(nullptr, totals_ = call.take<double>(c_.results()));
   }
 
-  // Float16 would lose small dlogits. From here on they carry a factor, which this returns on the
-  // device: the power of two that brings the norm of their scales to 2^15 at most.
+  // Float16 would lose small dlogits. From here on they carry a factor: the power of two that
+  // brings the norm of their scales to 2^15 at most. Returns its inverse, on the device.
   const double* amplify() {
-    double* gain = call_.take<double>(1);
+    double* gain = call_.take<double>(2);
     sum_terms(call_, SquaredScale{c_, totals_}, 1, c_.batch * c_.steps, gain);
     for_each(call_, 1, 1, [=] FASTRNN_LAMBDA(Index, int) {
       *gain = *gain > 0 ? ::exp2(15 - ::ceil(::log2(*gain) / 2)) : 1;
+      gain[1] = 1 / *gain;
     });
-    return gain_ = gain;
+    gain_ = gain;
+    return gain + 1;
   }
 
   void score(Positions positions, Sequence logits, Sequence dlogits, bool numbered,
@@ -158,7 +160,7 @@ void read_x(const Call& call, const LinearLossProblem& p, Positions chunk, Opera
 // Writes a chunk's rows of dx, or zeros without `values`.
 template <class T>
 void write_dx(const Call& call, const LinearLossProblem& p, Positions chunk, const T* values,
-              Index stride, const double* gain = nullptr) {
+              Index stride, const double* factor = nullptr) {
   const Criterion c = p.criterion;
   const Sequence dx = p.dx;
   const Index width = p.width;
@@ -166,18 +168,18 @@ void write_dx(const Call& call, const LinearLossProblem& p, Positions chunk, con
     const Position at = chunk.at(c, i);
     const bool live = values && Weighting::of(c, at).weight != 0;
     const T value = live ? values[i * stride + column] : 0;
-    dx.at<T>(at.row, at.step)[column] = gain ? T(value / *gain) : value;
+    dx.at<T>(at.row, at.step)[column] = factor ? T(value * *factor) : value;
   });
 }
 
 // Takes the gain out of both parameters' gradients.
 template <class T>
-void attenuate(const Call& call, const LinearLossProblem& p, const double* gain) {
+void attenuate(const Call& call, const LinearLossProblem& p, const double* factor) {
   T *dweight = static_cast<T*>(p.dweight), *dbias = static_cast<T*>(p.dbias);
   const Index width = p.width;
   for_each(call, p.criterion.classes, width, [=] FASTRNN_LAMBDA(Index row, int column) {
-    if (dweight) dweight[row * width + column] /= *gain;
-    if (dbias && column == 0) dbias[row] /= *gain;
+    if (dweight) dweight[row * width + column] *= *factor;
+    if (dbias && column == 0) dbias[row] *= *factor;
   });
 }
 
@@ -214,7 +216,7 @@ void run_linear_loss(Call& call, const LinearLossProblem& p,
   constexpr bool kRounds = !std::is_same_v<T, Operand>;
   constexpr bool kIsFloat16 = std::is_same_v<Operand, Half>;
   const DType operand_type = !kRounds ? p.dtype : kIsFloat16 ? DType::kFloat16 : DType::kBFloat16;
-  const double* gain = kIsFloat16 && p.needs_grad() ? stages.amplify() : nullptr;
+  const double* inverse_gain = kIsFloat16 && p.needs_grad() ? stages.amplify() : nullptr;
   const Index stride = round_up(classes, Vector<Operand>::kSize);
   const Index x_stride = round_up(width, Vector<Operand>::kSize);
   Operand* x = call.take<Operand>(most * x_stride);
@@ -245,9 +247,9 @@ void run_linear_loss(Call& call, const LinearLossProblem& p,
     sums.sum(grads, chunk.count, SumTargets{Dense{p.dbias, p.dtype}, Dense{}, first > 0});
     if (!p.dx) continue;
     blas.multiply(chunk.count, width, classes, grads, weight, Matrix{dx, x_stride, p.dtype});
-    write_dx(call, p, chunk, static_cast<const T*>(dx), x_stride, gain);
+    write_dx(call, p, chunk, static_cast<const T*>(dx), x_stride, inverse_gain);
   }
-  if (gain) attenuate<T>(call, p, gain);
+  if (inverse_gain) attenuate<T>(call, p, inverse_gain);
   stages.reduce(p.loss);
 }
 

@@ -50,7 +50,7 @@ struct HashWords {
   }
 };
 
-// One block is enough: it has work only after a miweighting.
+// One block is enough: it has work only after a mistake.
 struct SpoilIfChanged {
   static constexpr int kMaxThreads = 256;
   WordSpans results;

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -109,8 +110,12 @@ class Cuda(Backend):
         guard: AbstractContextManager[object] = torch.cuda.device(self.ordinal)
         return guard
 
+    def running(self, name: str) -> AbstractContextManager[object]:
+        is_current = _private.current_gpu() == self.ordinal  # the guard costs as much as a launch
+        return _private.profiled(name) if is_current else self._guarded(name)
+
     @contextlib.contextmanager
-    def running(self, name: str) -> Iterator[None]:
+    def _guarded(self, name: str) -> Iterator[None]:
         with _private.profiled(name), self.current():
             yield
 
@@ -118,7 +123,12 @@ class Cuda(Backend):
         return _private.cuda_stream(self.ordinal)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        return _private.empty_on_current_gpu(shape, _strides(shape), getattr(torch, dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape)))
 
 
 _KINDS: dict[str, type[Cpu] | type[Cuda]] = {"cpu": Cpu, "meta": Cpu, "cuda": Cuda}

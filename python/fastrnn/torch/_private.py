@@ -34,6 +34,8 @@ fp32_precision: Callable[[str, str], str] = _find("_C._get_fp32_precision_getter
 to_dlpack: Callable[[Tensor], object] = _find("_C._to_dlpack")
 # Unlike `torch.profiler.record_function`, it costs next to nothing while no profiler runs.
 profiled: Callable[[str], Any] = _find("_C._profiler._RecordFunctionFast")
+# Inductor's allocation, which takes a third of the time of `torch.empty`.
+empty_on_current_gpu: Callable[..., Tensor] = _find("_C._dynamo.guards._empty_strided_cuda")
 keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph")
 destroy: Callable[[torch.library.Library], None] = _find("library.Library._destroy")
 is_forward_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled")
@@ -70,6 +72,10 @@ def is_counting_flops() -> bool:
 def in_compiled_autograd() -> bool:
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return module is not None and module.in_compiled_autograd_region
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()  # only builds with CUDA have it
 
 
 def cuda_stream(ordinal: int) -> int:
