@@ -1,13 +1,8 @@
 """When the benchmarks call two contenders' results equal."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-sys.path.insert(0, str(Path(__file__).parents[2]))  # The benchmarks are not installed.
 
 from benchmarks import (
     agreement,

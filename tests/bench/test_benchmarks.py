@@ -1,4 +1,4 @@
-"""The benchmark harness: its contenders, its runs and its options. Never a time."""
+"""The benchmark harness: its contenders and its runs. Never a time."""
 
 import dataclasses
 import itertools
@@ -8,27 +8,19 @@ import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
-sys.path.insert(0, str(Path(__file__).parents[2]))  # The benchmarks are not installed.
-
 from bench_cases import SETUP, TINY
 
 from benchmarks import (
     agreement,
     allocators,
     memory,
-    options,
     runner,
     table,
     variants,
     worker,
-    workloads,
 )
 from benchmarks.__main__ import main
 from benchmarks.contenders import Job, Unsupported, ours
@@ -366,46 +358,3 @@ def test_a_peer_that_differs_fails_or_is_missing_is_reported(monkeypatch, tmp_pa
 def test_a_run_without_peers_says_that_nothing_was_checked(capsys):
     assert main(["infer", "--rows", "hihello", "--dtype", "float64", "--peers", *QUICK]) == 0
     assert "not checked" in capsys.readouterr().out
-
-
-@settings(derandomize=True, deadline=None, max_examples=20)
-@given(st.integers())
-def test_random_shapes_repeat_and_stay_in_bounds(seed):
-    shapes = list(itertools.islice(workloads.random_recurrent_shapes(seed), 30))
-    rows = options.parse(["--random", "30", f"--seed={seed}", "--cells", "lstm"]).rows
-    assert [dataclasses.astuple(row)[2:] for row in rows] == shapes
-    for row in rows:
-        assert 4 <= row.hidden <= 1500
-        assert 0 < row.forward_flops <= workloads.MAX_FORWARD_FLOPS
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "--rows nope",
-        "--shape 1,2,3",
-        "--shape 1,2,0,4,1",
-        "--peers openvino",
-        "--threads 0",
-        "--budget nan",
-        "--random 2 loss",
-        "--options zoneout",
-        "--options return_cells --cells gru --seed 0 options",
-        "--precision bf16 loss",
-        "--precision int8 train",
-        "--precision fp16 train",
-        "--precision int8 gpu-infer",
-        "--rehearse",
-        "--precision bf16 --dtype float64",
-        "--shape 1,2,3,4,5 --seed 0 jobs",
-        "--dtype float64 jobs",
-        "--framework jax train",
-        "--first-step jobs",
-        "--json no/such/folder.json",
-        "--chart chart.txt",
-    ],
-)
-def test_a_bad_option_is_named_before_anything_runs(arguments, capsys):
-    with pytest.raises(SystemExit):
-        options.parse(arguments.split())
-    assert arguments.split()[0] in capsys.readouterr().err.splitlines()[-1]

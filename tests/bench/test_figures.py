@@ -2,13 +2,8 @@
 
 import dataclasses
 import json
-import sys
-from pathlib import Path
 
 import pytest
-
-sys.path.insert(0, str(Path(__file__).parents[2]))  # The benchmarks are not installed.
-
 from bench_cases import SETUP, TINY
 
 from benchmarks import (
