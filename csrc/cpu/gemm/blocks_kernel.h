@@ -57,6 +57,13 @@ struct EvenParts {
   FASTRNN_INLINE Index operator[](Index part) const { return size + (part < longer); }
 };
 
+// With 16 registers, five or six rows fill one tile of two vectors better than two tiles of three.
+template <class Format>
+FASTRNN_INLINE int panel_vectors(Index rows) {
+  const bool fit_one_tile = tile_rows<Format>(3) < rows && rows <= tile_rows<Format>(2);
+  return kTileVectors<Format> == 3 && fit_one_tile ? 2 : kTileVectors<Format>;
+}
+
 // Fetches `runs` runs of `length` elements into L2.
 template <class T>
 FASTRNN_INLINE void prefetch(Rows<const T> memory, Index runs, Index length) {
@@ -85,8 +92,8 @@ FASTRNN_INLINE void multiply_block(const Product<T>& job, const T* following) {
 
   const T* next = job.hints.next;
   const Index all_vectors = ceil_div(job.columns, kN);
-  const EvenParts panels = job.rows == 1 && in_place ? EvenParts(all_vectors, kSingleRowVectors)
-                                                     : EvenParts(all_vectors, kVectors);
+  const EvenParts panels(
+      all_vectors, job.rows == 1 && in_place ? kSingleRowVectors : panel_vectors<Format>(job.rows));
   for (Index panel = 0, n = 0; n < job.columns; ++panel) {
     const Index vectors = panels[panel], columns = smaller(vectors * kN, job.columns - n);
     const Matrix<T> source = job.b.from(0, n, kN);
