@@ -23,8 +23,9 @@ constexpr Index kSlabDepth = 64, kThinSlabDepth = 16, kPageBytes = 4096;
 // One row through weights much larger than L1 goes strip by strip: L2 delivers one sequential
 // stream faster than several. Otherwise it goes in panels, several of which fit in L1.
 constexpr Index kOneStreamBytes = 96 << 10, kRowPanelBytes = 16 << 10;
-// From this depth on, fetching a tile's part of c in advance costs next to nothing.
-constexpr Index kPrefetchDepth = 96;
+// From this depth on, fetching a tile's part of c in advance costs next to nothing. For a weight's
+// gradient, which comes from memory, it pays much sooner.
+constexpr Index kPrefetchDepth = 96, kSumPrefetchDepth = 16;
 
 // How a format's tiles come by their panels of b: this is the way of Exact.
 template <class Format>
@@ -116,7 +117,13 @@ FASTRNN_INLINE void multiply_block(const Product<T>& job, const T* following) {
       }
       tile.c = job.c.from(r, n);
       tile.addend = job.addend.from(r, n);
-      if (tile.depth >= kPrefetchDepth && job.rows > kInPlaceRows) {
+      if (job.transposed && tile.depth >= kSumPrefetchDepth) {
+        // The next tile's part of c. Where rows are not aligned, its first line has come already.
+        const Index skipped = kCacheLine / sizeof(T) - 1, row = r + tiles[i];
+        const Rows<T> ahead = row < job.rows ? job.c.from(row, n + (n ? skipped : 0))
+                                             : job.c.from(0, n + columns + skipped);
+        prefetch<T>({ahead.data, ahead.stride}, tiles[0], columns);
+      } else if (tile.depth >= kPrefetchDepth && job.rows > kInPlaceRows) {
         prefetch<T>({tile.c.data, tile.c.stride}, tiles[i], columns);
       }
       if (!in_place) {
