@@ -19,7 +19,7 @@ struct Cpu : HostArrays {
   using Frozen = cpu::Frozen;
   static constexpr auto freeze = cpu::freeze;
   static constexpr auto tape_size = cpu::tape_size;
-  static constexpr bool kSkipsMasked = true;
+  static constexpr bool kIsHost = true;
 
   void run(const api::Checked& checked, const Frozen* frozen) const {
     const auto workers = choose_workers();

@@ -12,13 +12,18 @@ namespace {
 // Hands problems on, once whatever they have on the host is on the device.
 class Cuda : public DeviceArrays {
  public:
-  using Frozen = void;
-  static constexpr bool kSkipsMasked = false;
+  using Frozen = cuda::Frozen;
+  static constexpr bool kIsHost = false;
   static constexpr auto tape_size = cuda::tape_size;
 
   using DeviceArrays::DeviceArrays;
 
-  void run(const api::Checked& checked, const Frozen*) {
+  // The first call packs, once the batch is known.
+  static std::unique_ptr<Frozen> freeze(const Stack&, std::span<const Dense>, Precision) {
+    return std::make_unique<Frozen>();
+  }
+
+  void run(const api::Checked& checked, const Frozen* frozen) {
     const Stack& stack = checked.stack();
     Problem problem = checked.problem;
     Padding& padding = problem.padding;
@@ -28,7 +33,7 @@ class Cuda : public DeviceArrays {
     move_to_device<std::uint8_t>(padding.mask, problem.batch, problem.steps);
     move_to_device<std::uint8_t>(padding.reset, problem.batch, problem.steps);
     if (stack.first.reads_tokens) move_to_device<Index>(problem.x, problem.batch, problem.steps);
-    cuda::run(call(), stack, problem, checked.seed_offset);
+    cuda::run(call(), stack, problem, checked.seed_offset, frozen);
   }
 
   void loss(LossProblem problem) {

@@ -103,14 +103,17 @@ class DeviceArrays {
     return device_.attr("empty")(sizes, api::name_of(dtype));
   }
 
-  void* allocate(Index bytes) {
+  std::shared_ptr<void> allocate(Index bytes) {
     const py::gil_scoped_acquire locked;
-    return read(make({bytes}, DType::kByte), "workspace").data;
+    py::object array = make({bytes}, DType::kByte);
+    void* data = read(array, "workspace").data;
+    return {data, [owner = array.release()](void*) {
+              const py::gil_scoped_acquire locked;
+              owner.dec_ref();
+            }};
   }
 
   py::handle device_;
-  // It holds the workspace too, until the call returns: the allocator lends that memory again only
-  // to later work on the same stream.
   dlpack::Importer importer_;
   std::vector<const void*> on_host_;
   cuda::Call call_;

@@ -1,5 +1,5 @@
 // The Layer class of an extension module: _call.py describes it. A Backend also supplies tape_size,
-// kSkipsMasked, run, Frozen and, unless that is void, freeze and sum_up.
+// kIsHost, run, Frozen, freeze and, on the host, sum_up.
 #pragma once
 
 #include <pybind11/stl.h>
@@ -69,7 +69,8 @@ class Layer {
     return {size.fixed, size.per_row, size.per_position};
   }
 
-  // A copy that runs on these weights, packed, whatever params its calls are given.
+  // A copy that runs on these weights, packed. Its calls must be given the same ones, though only a
+  // GPU reads them.
   Layer frozen(py::handle params, const std::string& precision, py::handle device) const {
     const auto rounding = Precision(api::choice("precision", precision, kFrozenPrecisionNames));
     Layer copy = *this;
@@ -88,12 +89,12 @@ class Layer {
     if (frozen_ && (call.keep_tape || call.training)) {
       throw py::value_error("a frozen layer cannot be trained");
     }
-    const Held held = frozen_ ? Held{} : hold(backend, params);
+    const Held held = frozen_ && Backend::kIsHost ? Held{} : hold(backend, params);
     const Stack& stack = layer_->stack(call.training);
     const Array x =
         stack.first.reads_tokens ? backend.view_anywhere(x_in, "x") : backend.view(x_in, "x");
-    const api::TapeRule tape{call.keep_tape ? Backend::tape_size(stack) : TapeSize{},
-                             Backend::kSkipsMasked};
+    const api::TapeRule tape{.size = call.keep_tape ? Backend::tape_size(stack) : TapeSize{},
+                             .skips_masked = Backend::kIsHost};
     const api::Checked checked(*layer_, call, held.params, x,
                                read_states(backend, states_in, false), tape, results.allocator());
     {
@@ -269,11 +270,10 @@ void define_layer(py::module_& module) {
       .def("state_widths", &Bound::state_widths)
       .def("tape_size", &Bound::tape_size)
       .def("forward", &Bound::forward)
-      .def("backward", &Bound::backward);
-  if constexpr (!std::is_void_v<typename Backend::Frozen>) {
-    layer.def("frozen", &Bound::frozen)
-        .def("summand_width", &Bound::summand_width)
-        .def("sum_up", &Bound::sum_up);
+      .def("backward", &Bound::backward)
+      .def("frozen", &Bound::frozen);
+  if constexpr (Backend::kIsHost) {
+    layer.def("summand_width", &Bound::summand_width).def("sum_up", &Bound::sum_up);
   }
 }
 

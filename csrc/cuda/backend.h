@@ -7,6 +7,7 @@
 
 #include "core/loss.h"
 #include "core/stack.h"
+#include "cuda/rnn/frozen.h"
 #include "cuda/runtime/call.h"
 #include "cuda/runtime/vector.h"
 
@@ -15,8 +16,9 @@ namespace fastrnn::cuda {
 TapeSize tape_size(const Stack& stack);
 
 // `seed_offset` may be null. It is read on the device and added to the problem's seed, so each
-// replay of a graph can draw new masks.
-void run(Call& call, const Stack& stack, const Problem& problem, const std::uint64_t* seed_offset);
+// replay of a graph can draw new masks. `frozen` is null unless the parameters never change.
+void run(Call& call, const Stack& stack, const Problem& problem, const std::uint64_t* seed_offset,
+         const Frozen* frozen);
 
 // Takes float16 and bfloat16 too, for which the loss is float32.
 void loss(Call& call, const LossProblem& problem);

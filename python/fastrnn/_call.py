@@ -55,7 +55,7 @@ class NativeLayer(Protocol):
     def frozen(
         self, params: dict[str, A] | tuple[A, ...], precision: str, device: Device[A], /
     ) -> "NativeLayer":
-        """Only on the CPU."""
+        """A copy for inference that keeps these weights packed. Its calls get the same ones."""
 
     def forward(
         self,

@@ -246,10 +246,10 @@ class FrozenLayer[State]:
         self._precision = precision
         self._layer = layer  # a private copy: packed weights suit one processor, so it is pickled
         self._params, self._runner = layer._own_params(), layer._runner
-        if not self._runner.device.is_host:  # a GPU's packing depends on the batch
-            return
-        self._runner.native = self._runner.native.frozen(self._params, self.precision, HOST)
-        for param in layer.params.values():
+        device = self._runner.device
+        with device.current():
+            self._runner.native = self._runner.native.frozen(self._params, self.precision, device)
+        for param in layer.params.values() if device.is_host else ():
             param.flags.writeable = False
 
     @property

@@ -67,6 +67,10 @@ void __tsan_read_range(void* at, std::size_t bytes) { check_access(at, bytes, 1,
 void __tsan_write_range(void* at, std::size_t bytes) { check_access(at, bytes, 1, true); }
 void __tsan_init() {}
 void __tsan_vptr_update(void*, void*) {}
+// For the host code's shared pointers.
+int __tsan_atomic32_fetch_add(int* at, int term, int) {
+  return __atomic_fetch_add(at, term, __ATOMIC_SEQ_CST);
+}
 
 void __ubsan_handle_type_mismatch_v1(void*, void*) {
   if (grid) grid->fault("misaligned access");

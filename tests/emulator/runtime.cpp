@@ -28,8 +28,8 @@ void require(bool condition, const char* rule) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// With `refuses`, cooperative and cluster launches are refused, and so are copies, as under
-// capture. The kernels are those of sm_75, sm_90 and sm_120.
+// With `refuses`, cooperative and cluster launches are refused, and streams count as
+// capturing. The kernels are those of sm_75, sm_90 and sm_120.
 void emulator_configure(int new_schedule, int multiprocessors, int shared_bytes, bool clusters,
                         bool refuses, int capability) {
   const bool is_built = capability == 75 || capability == 90 || capability == 120;
@@ -85,10 +85,12 @@ bool launch(int device, void*, const Launch& shape, const void* address, const v
   return true;
 }
 
-bool copy_to_device(int device, void*, void* to, const void* from, Index bytes) {
+bool is_capturing(void*) { return refuses_groups; }
+
+void copy_to_device(int device, void* stream, void* to, const void* from, Index bytes) {
   require(device == current_device && emulator::is_device_memory(to, bytes), "a bad copy");
-  if (!refuses_groups) memcpy(to, from, bytes);
-  return !refuses_groups;
+  require(!is_capturing(stream), "a captured copy would read the host's memory at each replay");
+  memcpy(to, from, bytes);
 }
 
 Index sort_pairs(void*, Pairs from, Pairs to, int count, int bits, void* workspace, Index bytes) {

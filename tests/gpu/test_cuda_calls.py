@@ -9,7 +9,7 @@ import pytest
 
 import emulator
 import fastrnn
-from devices import CudaBackend
+from devices import PERSISTENT, CudaBackend
 from fastrnn import _cupy, reference, train
 from helpers import (
     HOST,
@@ -220,6 +220,31 @@ def test_layers_move_copy_and_load(cuda):
     frozen = on_gpu.freeze()
     frozen.params["weight_hh_l0"][...] = 0
     assert_same(cuda.call(frozen, problem["x"]), cuda.call(on_gpu, problem["x"]))
+
+
+@pytest.mark.parametrize("name", PERSISTENT)
+def test_a_frozen_layer_packs_again_only_for_another_plan(cuda, name):
+    layer = cuda.layer("lstm", 4, 20, 2, bidirectional=True)
+    frozen = layer.freeze()
+    for batch, slices in (3, 2), (3, 2), (9, 3), (1, 3), (1, 2):
+        cuda.force(route=name, slices=slices, rows=batch)
+        x = random_problem(layer, batch, 3)["x"]
+        assert_same(cuda.call(frozen, x), expected := cuda.call(layer, x))
+        assert cuda.extension.last_routes()[0] == name
+    frozen._params["weight_hh_l1"][...] = 0  # only a new packing would see this
+    assert_same(cuda.call(frozen, x), expected)
+    with ThreadPoolExecutor(1) as pool:
+        assert (pool.submit(cuda.call, frozen, x).result()[0] != expected[0]).any()
+
+
+def test_a_captured_graph_keeps_no_packed_weights(emulated):
+    cuda = CudaBackend("emulated")
+    cuda.force(route="block")
+    frozen, x = cuda.layer("gru", 4, 20).freeze(), np.ones((2, 3, 4), np.float32)
+    before = cuda.call(frozen, x)[0]
+    frozen._params["weight_hh_l0"][...] = 0
+    emulator.configure(refuses=True)
+    assert (cuda.call(frozen, x)[0] != before).any()
 
 
 def test_to_onnx_takes_a_layer_on_the_device(cuda):

@@ -30,7 +30,8 @@ def first_failure():
     """The first test that fails on the sources as they are in the copy, or None."""
     built = run("make", "emulator", f"BUILD_PYTHON={sys.executable}")
     assert built.returncode == 0, built.stdout + built.stderr
-    tests = ["tests/gpu/test_cuda_routes.py", "-k", "schedule or team or several_blocks"]
+    tests = ["tests/gpu/test_cuda_routes.py", "tests/scan/test_scan_random.py"]
+    tests += ["-k", "schedule or team or several_blocks or on_cuda"]
     tested = run(sys.executable, "-m", "pytest", "-qx", "--tb=no", *tests)
     assert tested.returncode in (0, 1), tested.stdout + tested.stderr
     assert tested.returncode or " passed" in tested.stdout, tested.stdout

@@ -14,9 +14,26 @@ namespace {
 template <class T>
 class Driver {
  public:
-  Driver(const CallContext& context, std::span<T* const> states)
+  Driver(const CallContext& context, std::span<T* const> states, const Frozen* frozen)
       : context_(context), states_(states) {
-    if (plan_.route != Route::kStepwise) buffers_ = take_persistent_buffers(call_, plan_);
+    if (plan_.route == Route::kStepwise) return;
+    buffers_.mail = call_.take<Words>(plan_.mail_vectors());
+    // A graph would go on reading weights that a later call may free.
+    if (!frozen || runtime::is_capturing(call_.stream())) {
+      buffers_.weights = call_.take<Words>(plan_.weight_vectors());
+      return;
+    }
+    const Index vectors = context.stack.layers * plan_.weight_vectors();
+    packed_ = frozen->find({call_, plan_});
+    buffers_.is_packed = bool(packed_);
+    if (!packed_) packed_ = call_.take_lasting<Words>(vectors);
+    runtime::declare_memory(packed_.get(), vectors * sizeof(Words), !buffers_.is_packed);
+  }
+
+  // Once every layer has run.
+  void leave_weights_to(const Frozen& frozen) const {
+    if (packed_ && !buffers_.is_packed && plan_.route != Route::kStepwise)
+      frozen.keep(PackedWeights{{call_, plan_}, packed_});
   }
 
   DType stored_type() const { return context_.stored_type(); }
@@ -50,6 +67,7 @@ class Driver {
   void run_simple_steps(std::span<const PlacedSweep> placed) {
     const SimpleSweeps sweeps = simplify(context_, placed, keys_);
     const Program& program = *placed[0].sweep->program;
+    if (packed_) buffers_.weights = packed_.get() + placed[0].sweep->layer * plan_.weight_vectors();
     if (plan_.route != Route::kStepwise && run_persistent(call_, program, plan_, sweeps, buffers_))
       return;
     plan_.route = Route::kStepwise;
@@ -96,6 +114,7 @@ class Driver {
                            forced_plan());
   std::uint64_t* const keys_ = take_blend_keys(context_);
   PersistentBuffers buffers_;
+  std::shared_ptr<Words> packed_;  // for a frozen stack
   StepBuffers step_buffers_;
   Placer<T> placers_[2] = {Placer<T>(context_), Placer<T>(context_)};
 };
@@ -151,7 +170,7 @@ void store_seed(const Call& call, std::uint64_t seed, const std::uint64_t* offse
 
 template <class T>
 void run_pass(Call& call, const Stack& stack, const Problem& problem,
-              const std::uint64_t* seed_offset) {
+              const std::uint64_t* seed_offset, const Frozen* frozen) {
   HostTimeline timeline(call, problem);
   Timeline& device = timeline.device;
   const Tape tape(call, stack, problem, device.count);
@@ -176,10 +195,11 @@ void run_pass(Call& call, const Stack& stack, const Problem& problem,
   copy_states<T>(context, states, true);
   zero_the_rest<T>(context);
   if (device.count) {
-    Driver<T> driver(context, states);
+    Driver<T> driver(context, states, frozen);
     LayerLoop<Driver<T>, Records<Layout>>(stack, problem, tape.records ? &*tape.records : nullptr,
                                           driver)
         .run();
+    if (frozen) driver.leave_weights_to(*frozen);
   }
   copy_states<T>(context, states, false);
   if (problem.backward) spoil_if_changed(call, stack, problem, device.count, tape.fingerprint);
@@ -189,9 +209,11 @@ void run_pass(Call& call, const Stack& stack, const Problem& problem,
 
 TapeSize tape_size(const Stack& stack) { return Tape::size(stack); }
 
-void run(Call& call, const Stack& stack, const Problem& problem, const std::uint64_t* seed_offset) {
-  visit_float(stack.compute_type(),
-              [&](auto zero) { run_pass<decltype(zero)>(call, stack, problem, seed_offset); });
+void run(Call& call, const Stack& stack, const Problem& problem, const std::uint64_t* seed_offset,
+         const Frozen* frozen) {
+  visit_float(stack.compute_type(), [&](auto zero) {
+    run_pass<decltype(zero)>(call, stack, problem, seed_offset, frozen);
+  });
 }
 
 }  // namespace fastrnn::cuda

@@ -4,19 +4,12 @@
 namespace fastrnn::cuda {
 namespace {
 
-Index weight_vectors(const Plan& plan) {
-  return Index(plan.directions) * plan.slices * plan.packed_vectors();
-}
-
-Index mail_vectors(const Plan& plan) {
-  return Index(plan.groups) * plan.slots * plan.mailbox_vectors;
-}
-
 // Packs the weights before the first launch, and empties the mailboxes before each.
 template <class Sums>
 void prepare(const Call& call, const Job& job) {
-  const Index packed = job.first_task == 0 ? weight_vectors(job.plan) : 0;
-  for_each(call, 1, packed + mail_vectors(job.plan), [=] FASTRNN_LAMBDA(Index, int i) {
+  const Index packed =
+      job.first_task == 0 && !job.buffers.is_packed ? job.plan.weight_vectors() : 0;
+  for_each(call, 1, packed + job.plan.mail_vectors(), [=] FASTRNN_LAMBDA(Index, int i) {
     const Plan& plan = job.plan;
     if (i >= packed) {
       job.buffers.mail[i - packed] = {};
@@ -29,10 +22,6 @@ void prepare(const Call& call, const Job& job) {
 }
 
 }  // namespace
-
-PersistentBuffers take_persistent_buffers(Call& call, const Plan& plan) {
-  return {call.take<Words>(weight_vectors(plan)), call.take<Words>(mail_vectors(plan))};
-}
 
 bool run_persistent(const Call& call, const Program& program, const Plan& plan,
                     const SimpleSweeps& sweeps, const PersistentBuffers& buffers) {

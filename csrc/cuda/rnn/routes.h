@@ -27,9 +27,8 @@ SimpleSweeps simplify(const CallContext& context, std::span<const PlacedSweep> s
 struct PersistentBuffers {
   Words* weights = nullptr;  // [D,slices,packed_vectors]
   Words* mail = nullptr;     // [groups,slots,mailbox_vectors], on the grid route
+  bool is_packed = false;
 };
-
-PersistentBuffers take_persistent_buffers(Call& call, const Plan& plan);
 
 // False, with nothing changed, if the device refuses.
 bool run_persistent(const Call& call, const Program& program, const Plan& plan,

@@ -64,7 +64,8 @@ Call::~Call() { runtime::forget_memory(); }
 
 void* Call::take_bytes(Index bytes) {
   const auto allocate = [&](Index size) {
-    const auto address = reinterpret_cast<std::intptr_t>(allocator_(size + kAlignment));
+    held_.push_back(allocator_(size + kAlignment));
+    const auto address = reinterpret_cast<std::intptr_t>(held_.back().get());
     return reinterpret_cast<char*>(round_up(address, kAlignment));
   };
   const Index room = round_up(bytes + 1, kAlignment);
@@ -83,9 +84,10 @@ void* Call::upload_bytes(const void* data, Index bytes) {
   Words* copy = take<Words>(ceil_div(bytes, sizeof(Words)));
   // Arguments may take 32,764 bytes, and a launch costs more the larger they are.
   constexpr int kSmall = 128, kLarge = 2040;
-  if (bytes > kLarge * Index(sizeof(Words)) &&
-      runtime::copy_to_device(device_, stream_, copy, data, bytes))
+  if (bytes > kLarge * Index(sizeof(Words)) && !runtime::is_capturing(stream_)) {
+    runtime::copy_to_device(device_, stream_, copy, data, bytes);
     return copy;
+  }
   const auto sender = bytes <= kSmall * Index(sizeof(Words)) ? send<kSmall> : send<kLarge>;
   sender(*this, copy, static_cast<const char*>(data), bytes);
   return copy;

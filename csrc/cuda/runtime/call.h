@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <vector>
 
 #include "cuda/runtime/runtime.h"
 
@@ -9,8 +11,9 @@ namespace fastrnn::cuda {
 
 class Call {
  public:
-  // Returns device memory that stays valid for the work that this call puts on its stream.
-  using Allocator = std::function<void*(Index bytes)>;
+  // Returns device memory that is valid while it is held, and then for the work that is already on
+  // the call's stream. It is aligned to 16 bytes.
+  using Allocator = std::function<std::shared_ptr<void>(Index bytes)>;
 
   static constexpr Index kAlignment = 256;  // cuBLAS needs it for its workspace
 
@@ -28,6 +31,12 @@ class Call {
     return static_cast<T*>(take_bytes(checked_product(count, sizeof(T))));
   }
 
+  // The same for memory that outlives the call.
+  template <class T>
+  std::shared_ptr<T> take_lasting(Index count) {
+    return std::static_pointer_cast<T>(allocator_(checked_product(count, sizeof(T))));
+  }
+
   // A copy on the device. The host's memory is free again on return, under graph capture too.
   template <class T>
   T* upload(const T* values, Index count) {
@@ -42,6 +51,7 @@ class Call {
   const Machine& machine_;
   void* stream_;
   Allocator allocator_;
+  std::vector<std::shared_ptr<void>> held_;
   char* slab_ = nullptr;
   Index slab_left_ = 0;
 };

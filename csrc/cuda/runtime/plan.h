@@ -88,6 +88,10 @@ struct Plan {
   FASTRNN_INLINE int tasks() const { return directions * tasks_per_direction; }
   FASTRNN_INLINE int product_warps() const { return tile_warps * parts; }
   FASTRNN_INLINE int packed_vectors() const { return product_warps() * chunks * kChunkVectors; }
+  FASTRNN_INLINE Index weight_vectors() const {
+    return Index(directions) * slices * packed_vectors();
+  }
+  FASTRNN_INLINE Index mail_vectors() const { return Index(groups) * slots * mailbox_vectors; }
 };
 
 // For tests. A route that cannot take a problem leaves it to the stepwise one.

@@ -205,12 +205,14 @@ bool launch(int device, void* stream, const Launch& shape, const void* entry, co
   return true;
 }
 
-bool copy_to_device(int device, void* handle, void* to, const void* from, Index bytes) {
-  const auto stream = static_cast<cudaStream_t>(handle);
-  cudaStreamCaptureStatus capture;
-  check(cudaStreamIsCapturing(stream, &capture), "describe the stream");
-  if (capture != cudaStreamCaptureStatusNone) return false;
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "describe the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
 
+void copy_to_device(int device, void* handle, void* to, const void* from, Index bytes) {
+  const auto stream = static_cast<cudaStream_t>(handle);
   static std::mutex mutex;
   static std::map<int, std::vector<Staging>> pools;
   const std::lock_guard lock(mutex);
@@ -220,7 +222,6 @@ bool copy_to_device(int device, void* handle, void* to, const void* from, Index 
   std::memcpy(staging.data, from, bytes);
   check(cudaMemcpyAsync(to, staging.data, bytes, cudaMemcpyHostToDevice, stream), "copy an array");
   check(cudaEventRecord(staging.copied, stream), "record an event");
-  return true;
 }
 
 Index sort_pairs(void* stream, Pairs from, Pairs to, int count, int bits, void* workspace,

@@ -44,9 +44,11 @@ const Machine& machine(int device);
 bool launch(int device, void* stream, const Launch& shape, const void* entry, const void* kernel,
             int kernel_bytes);
 
-// Copies through pinned memory, so that `from` is free on return and nothing waits. False, with
-// nothing done, if the stream is being captured.
-bool copy_to_device(int device, void* stream, void* to, const void* from, Index bytes);
+bool is_capturing(void* stream);
+
+// Copies through pinned memory, so that `from` is free on return and nothing waits. The stream must
+// not be capturing.
+void copy_to_device(int device, void* stream, void* to, const void* from, Index bytes);
 
 struct Pairs {
   std::uint32_t *keys, *values;

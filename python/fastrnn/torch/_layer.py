@@ -87,7 +87,7 @@ class Layer:
     def frozen(self, params: Tensors, precision: str | None) -> "Layer":
         """A copy that runs on these weights, packed, and in that precision if one is given."""
         frozen = copy.copy(self)
-        if self.backend.is_host:  # a GPU's packing depends on the batch
+        with self.backend.current():
             frozen.native = self.native.frozen(
                 dense(params), precision or self.precision, self.backend
             )
