@@ -23,7 +23,7 @@ endif
 EITHER_STAMP := $(or $(wildcard $(VENV)/editable.stamp),$(VENV)/test.stamp)
 LIBRARIES := $(VENV)/has-libraries
 
-.PHONY: demo editable quick test test-huge fuzz sanitize portability wheels test-wheels lint bench format clean
+.PHONY: demo editable quick test test-slow test-huge fuzz sanitize portability wheels test-wheels lint bench format clean
 .PHONY: suite quick-sanitize strict-emulator emulator check-barriers check-headers check-cupy check-libraries gpu-check sass
 
 demo: $(VENV)/demo.stamp
@@ -48,6 +48,9 @@ suite: $(VENV)/test.stamp
 
 quick-sanitize: $(VENV)/test.stamp
 	nice $(BIN)/python tests/programs/sanitize.py --quick
+
+test-slow: $(VENV)/test.stamp strict-emulator
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --every-case -m "slow or (emulated and pairwise)"
 
 test-huge: $(VENV)/test.stamp strict-emulator
 	$(BIN)/pytest -q -m huge

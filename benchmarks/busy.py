@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from .contenders import ours
 from .machine import usable_cpus
+from .options import positive
 from .rows import Draw, Recurrent
 from .table import markdown
 
@@ -45,8 +46,8 @@ def speed_up(job: Callable, row: Recurrent, seconds: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--loops", type=int, default=usable_cpus(), help="busy processes")
-    parser.add_argument("--budget", type=float, default=4.5, help="seconds for each time")
+    parser.add_argument("--loops", type=positive(int), default=usable_cpus(), help="busy processes")
+    parser.add_argument("--budget", type=positive(float), default=4.5, help="seconds for each time")
     options = parser.parse_args()
     for _ in range(options.loops):
         multiprocessing.Process(target=spin, daemon=True).start()
@@ -54,6 +55,7 @@ def main() -> None:
     columns = {"shape": [row.shape for row in rows]}
     for job in (ours.train, ours.infer):
         columns[job.__name__] = [f"{speed_up(job, row, options.budget):.2f}x" for row in rows]
+    print(f"An LSTM on {usable_cpus()} threads over one, beside {options.loops} busy loops.\n")
     print(*markdown(columns), sep="\n")
 
 

@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add("suite", nargs="?", choices=SUITES | GPU_SUITES, default="train", help="default: train")
     add("--rows", nargs="+", metavar="NAME", help="named rows (default: all of them)")
     add("--shape", nargs="+", action="extend", default=[], type=_sizes, help=sizes)
-    add("--random", type=_positive(int), default=0, metavar="N", help="N random shapes")
+    add("--random", type=positive(int), default=0, metavar="N", help="N random shapes")
     add("--seed", type=int, default=0, help="for --random (default: 0)")
     add(
         "--cells",
@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--framework", choices=JOB_SUITES, help="for the jobs suite (default: torch)")
     add("--first-step", action="store_true", help="for Keras's jobs: one batch of a new model")
     add("--peers", nargs="*", metavar="NAME", help="default: all; with no name, fastrnn alone")
-    add("--threads", type=_positive(int), default=usable_cpus(), help="default: all usable CPUs")
+    add("--threads", type=positive(int), default=usable_cpus(), help="default: all usable CPUs")
     add("--dtype", choices=("float32", "float64"), default="float32")
     add(
         "--precision",
@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--memory", action="store_true", help="also measure each contender's peak memory")
     add(
         "--budget",
-        type=_positive(float),
+        type=positive(float),
         default=0.3,
         metavar="SECONDS",
         help="for each contender on each row (default: 0.3)",
@@ -98,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(kind: type) -> Callable[[str], float]:
+def positive(kind: type) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not 0 < kind(text) < float("inf"):
             raise argparse.ArgumentTypeError(f"expected a positive number, got {text}")
@@ -168,7 +168,7 @@ def _rows(suite: Suite, options: argparse.Namespace) -> list[Row]:
             raise ValueError(f"--shape: expected {suite.sizes}, got {','.join(map(str, sizes))}")
         shapes[f"shape{number}"] = sizes
     if options.random and suite.kind is not Recurrent:
-        raise ValueError("--random applies only to the train, infer, torch and jax suites")
+        raise ValueError("--random applies only to suites of plain layers, such as train and infer")
     if options.options and suite.kind is not WithOption:
         raise ValueError("--options applies only to the options suite")
     if suite.kind not in (Recurrent, CellLoop, Penalised, CustomCell, WithOption, Ragged):

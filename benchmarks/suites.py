@@ -90,7 +90,7 @@ def _against(function: str, *peers: str) -> tuple[Contender, ...]:
     def peer(name: str) -> Contender:
         module, ending, packages = _CONTENDERS[name]
         variants = keras_back_ends if name == "keras" else only_one
-        if module == "jax_scan" and function in ("train", "infer"):
+        if module == "jax_scan" and function in ("train", "infer", "whole_job"):
             variants = unrolls
         return Contender(name, f"{_PACKAGE}.{module}:{function}{ending}", packages, None, variants)
 

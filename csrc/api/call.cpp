@@ -228,13 +228,7 @@ Sequence Checked::sequence(const Array& array) const {
 }
 
 Sequence Checked::fresh(const Shape& shape, const Allocate& allocate) const {
-  void* data = allocate(shape, stack_.dtype);
-  if (shape.rank == 2)
-    return {data, shape[1], 0, stack_.dtype,
-            call_.batch_sizes ? Sequence::kPacked : Sequence::kGrid};
-  const Index outer = shape[1] * shape[2], inner = shape[2];
-  return {data, extent_.time_major ? inner : outer, extent_.time_major ? outer : inner,
-          stack_.dtype};
+  return sequence(Array::dense_at(allocate(shape, stack_.dtype), shape, stack_.dtype));
 }
 
 SumProblem sum_problem(const Layer& layer, bool training, std::span<const Array> summands,

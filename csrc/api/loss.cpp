@@ -97,9 +97,9 @@ LinearLossProblem linear_loss_problem(const Array& x, const Array& weight, const
   const Index classes = weight.shape[0], width = x.shape.last();
   if (x.dtype != DType::kFloat64) x.of(DType::kFloat32);
   const Positions positions(x, classes, arguments);
-  const bool is_half =
+  const bool has_bfloat16_weight =
       weight.on_host && weight.dtype == DType::kBFloat16 && x.dtype == DType::kFloat32;
-  if (weight.of(is_half ? weight.dtype : x.dtype).shape[1] != width) {
+  if (weight.of(has_bfloat16_weight ? weight.dtype : x.dtype).shape[1] != width) {
     weight.reject("have shape [classes, " + std::to_string(width) + "], by the width of x",
                   weight.shape.text());
   }
@@ -123,7 +123,7 @@ LinearLossProblem linear_loss_problem(const Array& x, const Array& weight, const
           like(weight, wanted.weight, allocate).data,
           like(bias, wanted.bias, allocate).data,
           precision,
-          is_half,
+          has_bfloat16_weight,
           allows_float16};
 }
 

@@ -1,8 +1,6 @@
 // Arrays of any library, by DLPack: in capsules, or through its quicker table of C functions.
 #pragma once
 
-#include <memory>
-
 #include "bindings/arrays.h"
 
 namespace fastrnn::bindings::dlpack {

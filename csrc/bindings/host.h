@@ -38,11 +38,11 @@ class HostArrays {
     Index bytes = size_of(dtype);
     for (int axis = 0; axis < shape.rank; ++axis) bytes = checked_product(bytes, shape[axis]);
     if (library_) {
-      return bytes < kCachedBytes ? exported(SmallBlock(bytes), shape, dtype)
-                                  : exported(cpu::Block(bytes), shape, dtype);
+      return bytes < kLeastBlockBytes ? exported(SmallBlock(bytes), shape, dtype)
+                                      : exported(cpu::Block(bytes), shape, dtype);
     }
     py::array::ShapeContainer sizes(shape.sizes, shape.sizes + shape.rank);
-    if (bytes < kCachedBytes) {
+    if (bytes < kLeastBlockBytes) {
       py::array array(numpy::type_of(dtype), std::move(sizes));
       void* data = array.mutable_data();
       return {std::move(array), data};
@@ -55,7 +55,7 @@ class HostArrays {
 
  private:
   // malloc reuses smaller arrays well.
-  static constexpr Index kCachedBytes = kSanitized ? 0 : 32 << 10;
+  static constexpr Index kLeastBlockBytes = kSanitized ? 0 : 32 << 10;
 
   struct SmallBlock {
     explicit SmallBlock(Index size) : bytes(new std::byte[size]) {}

@@ -123,6 +123,7 @@ class Layer {
                                     dstates,
                                     input_grad};
     upstream.summands = !skipped;
+    if (upstream.summands && !Backend::kIsHost) throw py::value_error("a GPU gives no summands");
     for (const py::str& name : names_) {
       upstream.param_grads.push_back(skipped && (skipped->empty() || !skipped->contains(name)));
     }
@@ -213,6 +214,8 @@ class Layer {
       return backend.view_anywhere(field(i), name);
     };
     const auto flag = [&](int i) { return field(i).ptr() == Py_True; };
+    const std::uint64_t seed = PyLong_AsUnsignedLongLong(field(11).ptr());
+    if (PyErr_Occurred()) throw py::value_error("seed must lie between 0 and 2**64 - 1");
     api::Call call{.lengths = array(0, "lengths"),
                    .mask = backward ? Array{} : array(1, "mask"),
                    .reset = backward ? Array{} : array(2, "reset"),
@@ -223,9 +226,8 @@ class Layer {
                    .training = flag(8),
                    .keep_tape = flag(9),
                    .dense_tape = flag(10),
-                   .seed = PyLong_AsUnsignedLongLong(field(11).ptr()),
+                   .seed = seed,
                    .seed_offset = array(12, "seed_offset")};
-    if (PyErr_Occurred()) throw py::value_error("seed must lie between 0 and 2**64 - 1");
     const py::tuple constants = py::reinterpret_borrow<py::object>(field(5));
     const std::vector<api::Declared>& declared = layer_->constants();
     for (std::size_t i = 0; i < constants.size(); ++i) {

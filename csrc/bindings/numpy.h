@@ -19,7 +19,7 @@ inline DType dtype_of(const py::dtype& type, const char* name) {
     if (kind == 'u' && size == 1) return DType::kByte;
   }
   throw py::type_error(std::string(name) +
-                       " must be float32 or float64 in native byte order, got " +
+                       " must have a dtype that the kernels can read, in native byte order, got " +
                        std::string(py::str(type)));
 }
 

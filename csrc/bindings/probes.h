@@ -82,6 +82,7 @@ void define_probes(py::module_& module) {
   module.def("override_plan", override_plan, "split"_a = py::none(), "pack"_a = py::none(),
              "share_packed"_a = py::none(), "in_lanes"_a = py::none(), "group_rows"_a = py::none(),
              "chunk_rows"_a = py::none(), "grain"_a = py::none(), "min_lines"_a = py::none());
+  module.def("stop_sharing", cpu::Contention::stop_sharing);
   module.def("describe_plan",
              [](const Layer& layer, const std::vector<std::uint32_t>& lengths, bool training) {
                return describe_plan(layer.stack(), lengths, training);

@@ -8,9 +8,10 @@
 
 namespace fastrnn::bindings {
 
-// Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding its
-// stack. That aborts the process in gil_scoped_release's destructor, and would release objects
-// without the GIL. This one sleeps until the process ends, as later Pythons do.
+// GPU images carry Python 3.12. Before 3.14, Python ends a daemon thread that asks for the GIL
+// during shutdown by unwinding its stack. That aborts the process in gil_scoped_release's
+// destructor, and would release objects without the GIL. This one sleeps until the process ends, as
+// later Pythons do.
 class Unlocked {
  public:
   Unlocked() = default;

@@ -10,7 +10,7 @@ namespace fastrnn::xla {
 namespace {
 
 // XLA takes its memory from malloc at each run, and large blocks often come fresh from the system.
-// Faults on small pages then added 40% to a call. Below this size, no huge page need fit.
+// Faults on small pages would add 40% to a call. Below this size, no huge page need fit.
 constexpr Index kLargeBytes = 2 * platform::kHugePage;
 
 thread_local bool running = false;

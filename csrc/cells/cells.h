@@ -11,10 +11,6 @@ namespace fastrnn {
 
 using Cells = List<Elman, Lstm, Gru, GruResetBefore>;
 
-// Whether the cell's step can be a single product followed by its stages.
-template <class Cell>
-inline constexpr bool kHasOneProduct = !std::is_same_v<Cell, GruResetBefore>;
-
 template <class... Cell>
 constexpr auto stages_of(List<Cell...>) {
   return (BasicStages{} + ... +

@@ -63,6 +63,7 @@ struct Gru : GruUpdate {
 
 struct GruResetBefore : GruUpdate {
   static constexpr const char* kName = "gru_reset_before";
+  static constexpr bool kHasOneProduct = false;
   static constexpr int kGateBlocks = 3;
 
   // From h in kFrom to what W_hn multiplies.

@@ -14,6 +14,7 @@ enum class Operation {
   kLog1p,
   kSqrt,
   kErf,
+  kErfc,
   kSigmoid,
   kTanh,
   // On two. A comparison gives 0 or 1.
@@ -43,10 +44,10 @@ enum class Operation {
 };
 
 inline constexpr const char* kOperationNames[] = {
-    "exp",    "expm1",      "log",      "log1p",    "sqrt",    "erf",          "sigmoid",
-    "tanh",   "add",        "subtract", "multiply", "divide",  "maximum",      "minimum",
-    "less",   "less_equal", "equal",    "scale",    "unscale", "sigmoid_grad", "tanh_grad",
-    "select", "load",       "spread",   "store",    "number",  "draw"};
+    "exp",       "expm1",  "log",        "log1p",    "sqrt",     "erf",     "erfc",
+    "sigmoid",   "tanh",   "add",        "subtract", "multiply", "divide",  "maximum",
+    "minimum",   "less",   "less_equal", "equal",    "scale",    "unscale", "sigmoid_grad",
+    "tanh_grad", "select", "load",       "spread",   "store",    "number",  "draw"};
 
 inline constexpr int kArithmetic = int(Operation::kLoad);  // the operations that `compute` takes
 
@@ -71,6 +72,8 @@ FASTRNN_INLINE V compute(Operation operation, V a, V b, V c) {
       return Math<V>::sqrt(a);
     case kErf:
       return Math<V>::erf(a);
+    case kErfc:
+      return Math<V>::erfc(a);
     case kSigmoid:
       return Math<V>::sigmoid(a);
     case kTanh:

@@ -76,11 +76,12 @@ FASTRNN_INLINE auto upstream_grad(const Unit& u) {
 // A cell overrides those that differ, and adds kName, Forward and Backward: the lists of its
 // stages.
 struct CellDefaults {
-  static constexpr int kBlocks = 1;            // of H rows in each weight matrix
-  static constexpr int kGateBlocks = 1;        // in kGates
-  static constexpr int kVectorBlocks = 0;      // in kVector
-  static constexpr int kStates = 1;            // each has a letter in kStateNames
-  static constexpr bool kSplitsGrads = false;  // kFromState's gradient is not kFromInput's
+  static constexpr int kBlocks = 1;             // of H rows in each weight matrix
+  static constexpr int kGateBlocks = 1;         // in kGates
+  static constexpr int kVectorBlocks = 0;       // in kVector
+  static constexpr int kStates = 1;             // each has a letter in kStateNames
+  static constexpr bool kSplitsGrads = false;   // kFromState's gradient is not kFromInput's
+  static constexpr bool kHasOneProduct = true;  // its step is a single product, and then its stages
   static constexpr const char* kStateNames = "h";
   // Stages that need another phase between them and the rest.
   using Extra = List<>;

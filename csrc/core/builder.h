@@ -2,7 +2,6 @@
 // backward phases go to the front of their lists.
 #pragma once
 
-#include <initializer_list>
 #include <utility>
 
 #include "core/program.h"

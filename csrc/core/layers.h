@@ -25,8 +25,9 @@ struct Sweep {
   const Program* program;
   const Pass* pass;
   int layer, direction;
-  int index;      // into parameters and states
-  bool reversed;  // its forward pass runs from the last step to the first
+  int index;        // into parameters and states
+  bool reversed;    // its forward pass runs from the last step to the first
+  bool descending;  // this pass does
   bool is_top;
   std::vector<Link> links;
 
@@ -63,12 +64,14 @@ class LayerLoop {
   void connect(Sweep& sweep, int layer, int direction) {
     const Program& program = stack_.program(layer);
     const Pass& pass = problem_.backward ? program.backward : program.forward;
+    const bool reversed = stack_.reverse || direction == 1;
     sweep = {&program,
              &pass,
              layer,
              direction,
              layer * stack_.directions() + direction,
-             stack_.reverse || direction == 1,
+             reversed,
+             reversed != problem_.backward,
              layer + 1 == stack_.layers,
              std::move(sweep.links)};
     sweep.links.clear();

@@ -44,7 +44,7 @@ class Describer : Builder {
     for (int i = 0; i < Cell::kStates; ++i) end(i);
 
     const bool extras = options_.projection || options_.layer_norm || options_.gate_masks;
-    if (kHasOneProduct<Cell> && !extras) program.simple = simple_;
+    if (Cell::kHasOneProduct && !extras) program.simple = simple_;
     return std::move(*this).finish();
   }
 

@@ -6,7 +6,7 @@
 namespace fastrnn {
 namespace {
 
-constexpr Index kPointwiseCost = 4, kNormCost = 24,
+constexpr Index kStageCost = 4, kNormCost = 24,
                 kInstructionCost = 2;  // multiply-adds per element
 
 // Calls visit(value, writes) for each value that the phase uses, or that one is a part of.
@@ -91,7 +91,7 @@ void measure(Program& program, Pass& pass) {
     for (Phase& phase : *phases) {
       const Value &from = program.values[phase.slots[kFrom]],
                   &to = program.values[phase.slots[kTo]];
-      phase.cost = phase.is_norm() ? kNormCost * to.blocks : kPointwiseCost;
+      phase.cost = phase.is_norm() ? kNormCost * to.blocks : kStageCost;
       phase.cost += kInstructionCost * Index(phase.code.size());
       if (!phase.is_product()) continue;
       if (to.unpadded) phase.units = to.width();  // its blocks are as good as one

@@ -83,7 +83,7 @@ class Host(NumPyLike):
     def has_dense_rows(self, array: Array) -> bool:
         return array.flags.aligned and super().has_dense_rows(array)
 
-    # A small call takes two microseconds, so these two first look for the usual case.
+    # A small call is over in microseconds, so these two first look for the usual case.
 
     def dense(self, name: str, value: object, dtype: DType) -> Array:
         if type(value) is ndarray and value.dtype is dtype and value.flags.carray:

@@ -190,12 +190,7 @@ class Layer[State](_params.Parametrised):
 
         `precision` replaces the layer's, and may also be "int8", for standardised inputs.
         """
-        changes = {"device": self._description.device}
-        if precision is not None:
-            _options.choice("precision", precision, _options.FROZEN_PRECISIONS)
-            changes |= {} if precision == "int8" else {"precision": precision}
-        with self._runner.device.current():  # so that "cuda" means the same GPU
-            return FrozenLayer(self._copy(changes), precision)
+        return FrozenLayer(self, precision)
 
     def to(self, device: str) -> Self:
         """Return a copy of the layer on `device`.
@@ -241,13 +236,17 @@ class FrozenLayer[State]:
     __slots__ = ("_layer", "_params", "_precision", "_runner")
 
     def __init__(self, layer: Layer[State], precision: str | None = None) -> None:
+        changes = {"device": layer._description.device}
+        if precision is not None:
+            _options.choice("precision", precision, _options.FROZEN_PRECISIONS)
+            changes |= {} if precision == "int8" else {"precision": precision}
         if precision == "int8" and layer.config["dtype"] == "float64":
             raise ValueError("precision must be 'highest' with dtype float64, got 'int8'")
         self._precision = precision
-        self._layer = layer  # a private copy: packed weights suit one processor, so it is pickled
-        self._params, self._runner = layer._own_params(), layer._runner
-        device = self._runner.device
-        with device.current():
+        with (device := layer._runner.device).current():  # so that "cuda" means the same GPU
+            # Packed weights suit one processor, so it is this private copy that is pickled.
+            self._layer = layer = layer._copy(changes)
+            self._params, self._runner = layer._own_params(), layer._runner
             self._runner.native = self._runner.native.frozen(self._params, self.precision, device)
         for param in layer.params.values() if device.is_host else ():
             param.flags.writeable = False

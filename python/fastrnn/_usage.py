@@ -18,10 +18,10 @@ class Usage(NamedTuple):
 
 
 def usage() -> list[Usage]:
-    """Return an entry for each kind of layer that has met a switch in this process.
+    """Return an entry for each kind of layer that has met a switch or a scan in this process.
 
     >>> fastrnn.usage()
-    [Usage(what='torch LSTM(8, 64, num_layers=2)', calls=40, reason=None)]
+    [Usage(what='torch.nn.LSTM(8, 64)', calls=40, reason=None)]
 
     `reason` is None for the calls that ran on fastrnn's kernels, and otherwise says why they did
     not. After 256 entries, further kinds count together as "other layers".

@@ -104,7 +104,7 @@ def linear_sequence_loss(
     >>> loss = fastrnn.linear_sequence_loss(y, weight, bias, targets)
 
     `x` is [B, T, H] or [B, H], `weight` is [V, H], and `bias` is [V] or None. `precision` is a
-    layer's: how far a GPU may round the operands of the products.
+    layer's: how far the operands of the products may be rounded.
     """
     device = device_of(weight)
     criterion = _criterion(device, targets, weights, None, **options)

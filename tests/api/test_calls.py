@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fastrnn
 from fastrnn import reference
 from helpers import (
     HOST,
@@ -171,3 +172,11 @@ def test_streaming_one_step_at_a_time_equals_one_call(backend, cell):
         outputs.append(y)
     expected = reference.Layer(layer)(problem["x"], problem["state"])
     comparison(layer, problem)((np.concatenate(outputs, axis=1), state), expected)
+
+
+def test_a_frozen_layer_made_directly_leaves_the_layer_trainable():
+    layer, x = fastrnn.GRU(3, 4), np.ones((2, 5, 3), np.float32)
+    frozen = fastrnn.FrozenLayer(layer)
+    y = layer.forward(x)[0]
+    layer.params["weight_ih_l0"][...] = 0
+    np.testing.assert_allclose(frozen(x)[0], y, rtol=1e-5, atol=1e-6)

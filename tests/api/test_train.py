@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -396,3 +397,11 @@ def test_a_model_learns_to_recall_its_first_token(rng):
         train.clip_grad_norm(grads, 1.0)
         optimiser.step(grads)
     assert loss < 0.02  # guessing the mean gives 1.25
+
+
+def test_a_read_only_gradient_stops_clipping_before_any_is_scaled():
+    grads = SimpleNamespace(params={"first": np.ones(4), "second": np.ones(4)})
+    grads.params["second"].flags.writeable = False
+    with pytest.raises(ValueError, match="gradient in grads must be writable"):
+        train.clip_grad_norm([grads], 0.1)
+    assert (grads.params["first"] == 1).all()

@@ -70,7 +70,11 @@ def first_results(processes, contender, row, variant=None, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("name", "peer"),
-    [(name, peer) for name, suite in SUITES.items() for peer in suite.contenders[1:]],
+    [
+        pytest.param(name, peer, marks=[] if peer.name == "torch" else pytest.mark.slow)
+        for name, suite in SUITES.items()
+        for peer in suite.contenders[1:]
+    ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_every_peer_agrees(name, peer, processes):
@@ -108,6 +112,7 @@ def test_a_rehearsal_of_a_gpus_suite_agrees_with_the_exact_results(name, process
             assert (error > 1e-4) == (precision == "bf16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["keras-jax", "jax"])
 def test_the_other_frameworks_jobs_agree(framework, processes):
     suite = JOB_SUITES[framework]
@@ -119,6 +124,7 @@ def test_the_other_frameworks_jobs_agree(framework, processes):
     assert suite.difference(*results, "float32") is None
 
 
+@pytest.mark.slow
 def test_keras_computes_float64_on_tensorflow_only(processes):
     ours, *_, keras = SUITES["train"].contenders
     if absent := missing([*keras.packages, "tensorflow"]):
@@ -299,6 +305,7 @@ def test_peak_memory_counts_what_a_call_frees_and_nothing_earlier():
     )
 
 
+@pytest.mark.slow
 @needs_glibc
 def test_scaling_memory_and_a_capped_instruction_set(tmp_path, capsys):
     flags = ["--scaling", "--memory", "--isa", "avx2", "--json", str(tmp_path / "a.json")]
@@ -355,6 +362,7 @@ def test_a_peer_that_differs_fails_or_is_missing_is_reported(monkeypatch, tmp_pa
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_run_without_peers_says_that_nothing_was_checked(capsys):
     assert main(["infer", "--rows", "hihello", "--dtype", "float64", "--peers", *QUICK]) == 0
     assert "not checked" in capsys.readouterr().out

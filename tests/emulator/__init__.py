@@ -4,6 +4,7 @@ PyTorch's GPU.
 `make emulator` builds it. `python -m emulator MODULE ...`, from tests/, runs a program on it.
 """
 
+import contextlib
 import os
 import sys
 
@@ -16,6 +17,18 @@ from .library import controls, extension, is_built
 IS_LEFT_OUT = os.environ.get("FASTRNN_NO_EMULATOR") == "1"
 
 FORWARD, REVERSE = 0, 1  # any larger schedule is the seed of a random one
+
+
+@contextlib.contextmanager
+def capture():
+    """Inside, the stream says that it is being captured. The kernels still run at once."""
+    cupy._state.capturing = True
+    controls().emulator_set_capturing(True)
+    try:
+        yield
+    finally:
+        cupy._state.capturing = False
+        controls().emulator_set_capturing(False)
 
 
 def configure(

@@ -17,6 +17,7 @@ std::atomic<bool> contexts[kDevices];
 Machine emulated;
 int schedule = 0;
 bool refuses_groups = false;
+bool capturing = false;
 
 void require(bool condition, const char* rule) {
   if (!condition) throw std::runtime_error(std::string("emulator: ") + rule);
@@ -28,8 +29,8 @@ void require(bool condition, const char* rule) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// With `refuses`, cooperative and cluster launches are refused, and streams count as
-// capturing. The kernels are those of sm_75, sm_90 and sm_120.
+// With `refuses`, cooperative and cluster launches are refused. The kernels are those of sm_75,
+// sm_90 and sm_120.
 void emulator_configure(int new_schedule, int multiprocessors, int shared_bytes, bool clusters,
                         bool refuses, int capability) {
   const bool is_built = capability == 75 || capability == 90 || capability == 120;
@@ -47,6 +48,8 @@ void emulator_reset_devices() {
   current_device = 0;
   for (auto& context : contexts) context = false;
 }
+
+void emulator_set_capturing(bool is_capturing) { capturing = is_capturing; }
 
 int emulator_get_device() { return current_device; }
 void emulator_set_device(int device) { runtime::use_device(device); }
@@ -85,7 +88,7 @@ bool launch(int device, void*, const Launch& shape, const void* address, const v
   return true;
 }
 
-bool is_capturing(void*) { return refuses_groups; }
+bool is_capturing(void*) { return capturing; }
 
 void copy_to_device(int device, void* stream, void* to, const void* from, Index bytes) {
   require(device == current_device && emulator::is_device_memory(to, bytes), "a bad copy");

@@ -76,6 +76,7 @@ def machine(tmp_path):
     return Machine(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "report", ["7.0", "Driver/library version mismatch\nNVML library version: 580.9"]
 )
@@ -99,6 +100,7 @@ def test_a_bad_cudaarchs(machine):
     assert "compute_999" in machine.error(CUDAARCHS="999")
 
 
+@pytest.mark.slow
 @needs_nvcc
 @pytest.mark.parametrize(
     ("compiler", "message"),
@@ -110,6 +112,7 @@ def test_a_failure_after_the_trial_compile(machine, compiler, message):
     assert f" {message} " in machine.error()
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_an_nvcc_older_than_the_gpu_builds_ptx(machine):
     machine.script("nvidia-smi", "echo 8.6; echo 7.5; echo 7.0; echo 99.0")

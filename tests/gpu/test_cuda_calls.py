@@ -1,5 +1,6 @@
 """Where arrays may be, bad values on the device, copies between devices, streams and graphs."""
 
+import contextlib
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -37,14 +38,19 @@ def call_with_host_arrays(cuda, function, problem, on_host):
 @pytest.mark.parametrize("on_host", ["x", "lengths mask reset", "x lengths mask reset"])
 def test_tokens_and_padding_may_stay_on_the_host(cuda, padding, on_host):
     """The tokens take a copy through pinned memory or, as under capture, two launches."""
-    if cuda.emulated:
-        emulator.configure(refuses=padding == "mask")
     layer = cuda.layer("gru", 4, 3, tokens=True, time_major=True)
     problem = random_problem(layer, 700, 6, padding, resets=True)
     problem = {k: problem[k] for k in ("x", padding, "reset")}
     expected = cuda.call(layer, **problem)
     problem["reset"] = np.asfortranarray(problem["reset"])
-    assert_same(call_with_host_arrays(cuda, layer, problem, on_host.split()), expected)
+
+    def call(**arguments):
+        with (
+            emulator.capture() if cuda.emulated and padding == "mask" else contextlib.nullcontext()
+        ):
+            return layer(**arguments)
+
+    assert_same(call_with_host_arrays(cuda, call, problem, on_host.split()), expected)
 
 
 @each_loss
@@ -237,14 +243,17 @@ def test_a_frozen_layer_packs_again_only_for_another_plan(cuda, name):
         assert (pool.submit(cuda.call, frozen, x).result()[0] != expected[0]).any()
 
 
-def test_a_captured_graph_keeps_no_packed_weights(emulated):
+@pytest.mark.parametrize("captured", [0, 1])
+def test_a_captured_call_shares_no_packed_weights_with_another(emulated, captured):
     cuda = CudaBackend("emulated")
-    cuda.force(route="block")
-    frozen, x = cuda.layer("gru", 4, 20).freeze(), np.ones((2, 3, 4), np.float32)
-    before = cuda.call(frozen, x)[0]
-    frozen._params["weight_hh_l0"][...] = 0
-    emulator.configure(refuses=True)
-    assert (cuda.call(frozen, x)[0] != before).any()
+    cuda.force(route="cluster")
+    frozen, x = cuda.layer("gru", 4, 20).freeze(), cuda.put(np.ones((2, 3, 4), np.float32))
+    ys = []
+    for call in range(2):
+        with emulator.capture() if call == captured else contextlib.nullcontext():
+            ys.append(frozen(x)[0])
+        frozen._params["weight_hh_l0"][...] = 0
+    assert (cuda.get(ys[0]) != cuda.get(ys[1])).any()
 
 
 def test_to_onnx_takes_a_layer_on_the_device(cuda):
@@ -304,12 +313,11 @@ def training_step(layer, x, **options):
 
 
 @each_mask
-def test_under_capture_nothing_waits_and_drawn_seeds_advance(emulated, monkeypatch, option):
+def test_under_capture_nothing_waits_and_drawn_seeds_advance(emulated, option):
     cuda = CudaBackend("emulated")
     layer, x = cuda.layer("lstm", 4, 6, 2, **{option: 0.5}), cuda.put(np.ones((3, 5, 4)))
     drawn = copy.deepcopy(layer._rng).bit_generator.random_raw()
-    with monkeypatch.context() as patch:
-        patch.setattr(emulator.cupy._state, "capturing", True)
+    with emulator.capture():
         captured = training_step(layer, x), training_step(layer, x, seed=5)
     expected = training_step(layer, x, seed=drawn + 1), training_step(layer, x, seed=5)
     assert_same(*map_arrays(cuda.get, (captured, expected)))

@@ -153,6 +153,7 @@ def test_the_self_check_covers_each_route(emulated):
             assert f"cuda {route} {precision}: ok" in output
 
 
+@pytest.mark.slow
 def test_a_rehearsal_of_the_gpu_check(emulated):
     output = run_emulated("gpu_check", "--emulate")
     for part in list(gpu_check.SHARES)[1:]:

@@ -44,6 +44,7 @@ def load(monkeypatch):
     return importlib.import_module
 
 
+@pytest.mark.slow
 def test_with_equinox():
     for package in ("equinox", "optax"):
         if not find_spec(package):
@@ -51,6 +52,7 @@ def test_with_equinox():
     assert run("with_equinox", result="accuracy")[1] > 0.99
 
 
+@pytest.mark.slow
 def test_custom_cells():
     assert run("custom_cells", result="least_explained")[1] > 0.7
 
@@ -115,6 +117,7 @@ def test_the_forecast_sees_only_earlier_days_and_no_level(load, rng):
 
 
 # The runs are shortened, and so less precise than the lesson's.
+@pytest.mark.slow
 @pytest.mark.parametrize(("cell", "epochs", "least"), [("lstm", 30, 0.975), ("gru", 25, 0.95)])
 def test_multiplication(tmp_path, cell, epochs, least):
     options = ["--cell", cell, "--epochs", epochs, "--plot", tmp_path / "plot.png"]
@@ -141,11 +144,13 @@ def test_sentiment(cell):
     assert moves == pytest.approx([0, 0, 0], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_seq2seq(cell):
     assert run("seq2seq", "--cell", cell, "--epochs=5", result="exact")[1] >= 0.99
 
 
+@pytest.mark.slow
 def test_episodes():
     output, accuracy = run("episodes", result="accuracy")
     assert accuracy >= 0.99  # guessing gives 0.25

@@ -61,6 +61,7 @@ def compile_together(csrc, files, *options):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_it_runs_on_the_cpu(sources, tmp_path):
     package = shutil.copytree(ROOT / "python" / "fastrnn", tmp_path / "fastrnn")
     folders = ("api", "core", "platform", "cpu", "bindings")

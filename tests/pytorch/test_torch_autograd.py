@@ -356,6 +356,14 @@ def test_accelerate_swaps_exact_types_and_the_root():
         fast.accelerate({})
 
 
+@pytest.mark.parametrize("attribute", [{"reverse": True}, {"activation": torch.relu}])
+def test_accelerate_leaves_a_module_whose_attribute_would_become_an_option(attribute):
+    module = nn.LSTM(WIDTH, H)
+    vars(module).update(attribute)
+    with pytest.warns(UserWarning, match=f"attribute '{next(iter(attribute))}'"):
+        assert type(fast.accelerate(module)) is nn.LSTM
+
+
 def test_restore_refuses_options_that_it_would_lose():
     model = nn.ModuleDict({"plain": build(), "odd": build("gru", reset_after=False)})
     with pytest.raises(ValueError, match=r"odd has options .*'reset_after': False"):

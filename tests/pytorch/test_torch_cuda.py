@@ -147,7 +147,8 @@ def test_half_types_on_each_route(device, name, half, case):
     )
     with device(), torch.autocast(device.where.type, half, enabled=case == "autocast"):
         got = run(*device.put(given), **options)
-    assert device.cuda.extension.last_routes()[0] == name or not device.cuda.emulated
+    if device.cuda.has_hopper_memory():  # other GPUs may lack the route
+        assert device.cuda.extension.last_routes()[0] == name
     for ours, exact in zip(tensors(got), tensors(expected), strict=True):
         assert (ours.cpu() - exact).norm() < 3 * torch.finfo(half).eps * exact.norm()
 

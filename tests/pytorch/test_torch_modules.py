@@ -163,6 +163,13 @@ def test_peepholes_start_at_zero_and_leave_the_other_weights_alone():
         fast.restore(module)
 
 
+def test_reset_parameters_zeroes_no_submodule():
+    module = fast.GRU(3, 4, layer_norm=True)
+    module.ln_out = torch.nn.LayerNorm(4)
+    module.reset_parameters()
+    assert module.ln_out.weight.any()
+
+
 def test_recurrent_dropout_spares_the_carry():
     module = build("gru", 1, recurrent_dropout=0.5)
     module.bias_ih_l0.data[H : 2 * H] = 1e4

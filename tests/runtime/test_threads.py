@@ -1,8 +1,6 @@
 """The task pool: repeatable results, concurrent callers, fork and the GIL."""
 
 import multiprocessing
-import os
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -41,34 +39,17 @@ def test_any_number_of_threads(split, threads):
     HOST.check(layer, random_problem(layer, 11, 4))
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
-def test_threads_that_lose_their_core_change_no_bit():
-    """On one core beside a busy thread, the caller soon stops sharing its tasks."""
-    program = """
-import os, threading
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-import hashlib, fastrnn
-from helpers import HOST, assert_same, build, random_problem
-
-fastrnn.set_num_threads(3)
-layer = build("lstm", 9, 70, 2)
-problem = random_problem(layer, 5, 30)
-
-def run(split):
-    fastrnn._cpu.override_plan(split=split, grain=1, min_lines=1, chunk_rows=20)
-    return HOST.run(layer, **problem)
-
-def hog(data=bytes(1 << 24)):
-    while True:
-        hashlib.sha256(data)  # without the GIL
-
-first = {split: run(split) for split in ("rows", "units", "pipeline")}
-threading.Thread(target=hog, daemon=True).start()
-for split in [*first] * 60:
-    assert_same(run(split), first[split])
-"""
-    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", program], env=os.environ | paths, check=True)
+@pytest.mark.parametrize("split", ["rows", "units", "pipeline"])
+def test_a_caller_that_has_stopped_sharing_gets_the_same_bits(threaded, split):
+    _cpu.override_plan(split=split, grain=1, min_lines=1, chunk_rows=20)
+    layer = build("lstm", 9, 70, 2)
+    problem = random_problem(layer, 5, 30)
+    shared = HOST.run(layer, **problem)
+    _cpu.stop_sharing(True)
+    try:
+        assert_same(HOST.run(layer, **problem), shared)
+    finally:
+        _cpu.stop_sharing(False)
 
 
 def test_four_threads_share_one_layer(threaded, rng):

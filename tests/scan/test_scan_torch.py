@@ -26,6 +26,8 @@ def _seeded():
 FUNCTIONS = [
     "a * ((a > 0) * (a == a)) + torch.sigmoid(input=a).sum(axis=1, keepdims=True) + F.hardswish(a)",
     "a @ F.normalize(W) + torch.dropout(a, 0.5, False)",
+    "torch.add(a, other=V) * torch.mul(a, other=a) + torch.dropout(a, 0.5, train=False)",
+    "torch.lerp(a * 1e12, a, 1.0) + torch.erfc(a + 6).log() / 50",
     "F.leaky_relu(a, 0.2) + F.relu6(8 * a) + F.hardtanh(a, -0.5, 0.5)",
     "F.hardsigmoid(4 * a) / 1e4",  # PyTorch rounds its slope to float32
     "F.selu(a) + F.mish(a) + F.softsign(a) + F.logsigmoid(a) + F.gelu(a, approximate='tanh')",
@@ -64,6 +66,7 @@ def test_functions(text):
         torch.log1p,
         torch.sqrt,
         torch.erf,
+        torch.erfc,
         torch.relu,
         torch.abs,
         F.softplus,

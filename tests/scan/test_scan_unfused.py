@@ -85,6 +85,8 @@ UNFUSED = [
     (lambda: lambda x, h: h.roll(1, 0) + x, "mixes the rows"),
     (lambda: lambda x, h: h + x[0], "mixes the rows"),
     (lambda: lambda x, h: h @ x.T @ x / 9, "both change"),
+    (lambda: lambda x, h: torch.addmm(h + x, W[:B], W), "two that do not"),
+    (lambda: lambda x, h: torch.where(x > 0, input=h, other=x), "form that we lack"),
     (lambda: lambda x, h: h + x.float(), "float32"),
     (lambda: lambda x, h: h + x[:, torch.arange(H)], "indexes"),
     (lambda: lambda x, h: ((a := h + x)[:, :2].mul_(2), a)[1], "writes"),

@@ -28,16 +28,13 @@ def sample(items, count):
 
 
 def pairwise(items):
-    """Of a test that is marked so: enough of its cases on the CPU to hold each pair of values.
-
-    CUDA keeps all. It has few, and replaces a forced route that does not suit the cell or the type.
-    """
+    """Of a test that is marked so: enough of its cases to hold each pair of values, on the CPU and
+    again on the emulator. A GPU runs all."""
 
     def key(item):
         marks = {mark.name for mark in item.iter_markers()}
-        return (
-            function_of(item) if "pairwise" in marks and not marks & {"emulated", "gpu"} else None
-        )
+        is_thinned = "pairwise" in marks and "gpu" not in marks
+        return (function_of(item), "emulated" in marks) if is_thinned else None
 
     return thinned(items, key, lambda group: _cover(group) if key(group[0]) else group)
 

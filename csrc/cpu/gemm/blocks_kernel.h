@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/gemm/dots_kernel.h"
+#include "cpu/gemm/pack_kernel.h"
 #include "cpu/gemm/tile_kernel.h"
 #include "cpu/simd/copy.h"
 
@@ -244,24 +245,6 @@ void multiply(const Product<T>& job) {
          job.columns - (vectors - 1) * kLanes<T>});
   }
   job.rows == 1 ? multiply_row<Exact>(job) : multiply_blocks(job);
-}
-
-template <class T>
-double burn(Index rounds) {
-  constexpr int kSums = 12;
-  volatile T opaque = T(0.5);
-  const Vec<T> half = splat<T>(opaque);
-  Vec<T> sums[kSums];
-  FASTRNN_UNROLL
-  for (int i = 0; i < kSums; ++i) sums[i] = splat<T>(opaque);
-  for (Index round = 0; round < rounds; ++round) {
-    FASTRNN_UNROLL
-    for (int i = 0; i < kSums; ++i) sums[i] = sums[i] * half + half;
-  }
-  FASTRNN_UNROLL
-  for (int i = 1; i < kSums; ++i) sums[0] += sums[i];
-  for (int i = 0; i < kLanes<T>; ++i) opaque = sums[0][i];
-  return 2.0 * kSums * kLanes<T> * rounds;
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ struct ChunkSums {
            const Position* tokens = nullptr) const {
     const Index width = program.values[phase.slots[kFrom]].width();
     const Index columns = program.params[phase.weight].columns;
-    if (phase.op == Op::kColumnSum) return gain(total + phase.first_row, from, width, other);
+    if (phase.op == Op::kColumnSum) return column_sums(total + phase.first_row, from, width, other);
     if (program.looks_up(phase)) return table(total, from, width, tokens);
     weight(total + phase.first_row * columns, from, width, other, columns);
   }
@@ -52,7 +52,7 @@ struct ChunkSums {
     });
   }
 
-  void gain(T* total, Rows<T> doutput, Index outputs, Rows<T> input) const {
+  void column_sums(T* total, Rows<T> doutput, Index outputs, Rows<T> input) const {
     if (!total) return;
     by_columns(outputs, [&](Area area) {
       executor.kernels.column_dots(
@@ -60,7 +60,9 @@ struct ChunkSums {
     });
   }
 
-  void bias(T* total, Rows<T> doutput, Index outputs) const { gain(total, doutput, outputs, {}); }
+  void bias(T* total, Rows<T> doutput, Index outputs) const {
+    column_sums(total, doutput, outputs, {});
+  }
 
   // One padded row for each token. The table must start as zeros.
   void table(T* total, Rows<T> doutput, Index outputs, const Position* tokens) const {

@@ -1,6 +1,5 @@
 // The two cross-entropy losses.
 #include <algorithm>
-#include <cstring>
 
 #include "cpu/backend.h"
 #include "cpu/gemm/sums.h"

@@ -164,7 +164,7 @@ class LaneRunner {
   const Sweep& sweep_;
   const Program& program_ = *sweep_.program;
   const Index rows_ = call_.plan.group_rows;
-  const bool descending_ = sweep_.reversed != call_.problem.backward;
+  const bool descending_ = sweep_.descending;
   T* const* params_;
   const PartialSums<T>* sums_;
   const StageContext<T> context_;

@@ -21,7 +21,7 @@ class SweepRunner {
       : call_(call),
         sweep_(sweep),
         sums_(sums),
-        descending_(sweep.reversed != call.problem.backward),
+        descending_(sweep.descending),
         context_{place_values<T>(sweep, {call.kernels}, call.schedule, weights, arena),
                  draw_masks(arena), sweep.program->activations, sweep.direction, call.problem.seed},
         phases_(sweep, call.kernels, context_, weights, call.schedule.has_resets(), arena) {

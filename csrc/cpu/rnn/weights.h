@@ -31,14 +31,17 @@ struct Weights {
     // Rows in lanes read small weights unpacked, and the outliers among 16-bit values read any.
     const IntegerKernels* integers = executor.kernels.integers;
     const auto stays_in_use = [&](const Param& param) {
-      return !param.columns || param.size() <= kMaxLaneWeights || (integers && integers->balance);
+      return !param.columns || param.is_read_by_stages || param.size() <= kMaxLaneWeights ||
+             (integers && integers->balance);
     };
+    Arena until_packed;
     for (int i = 0; i < int(given.size()); ++i) {
       const Param& param = program.params[i];
       const bool copied = given[i].dtype != stored(i) || param.is_read_by_stages ||
                           (packing.lasting && stays_in_use(param));
+      Arena& home = packing.lasting && !stays_in_use(param) ? until_packed : arena;
       params[i] =
-          copied ? padded_copy(given[i], param.size(), executor, arena) : as<T>(given[i].data);
+          copied ? padded_copy(given[i], param.size(), executor, home) : as<T>(given[i].data);
     }
     Linear<T>* linear = linears;
     for (const auto* phases : {&pass.before, &pass.step, &pass.after}) {

@@ -35,6 +35,11 @@ class Contention {
     alone_until_ = std::min(from - kRepayment * saved, now + kLongest);
   }
 
+  // For tests.
+  static void stop_sharing(bool stops) {
+    alone_until_ = stops ? Clock::now() + kLongest : Clock::time_point{};
+  }
+
  private:
   static constexpr std::chrono::microseconds kLongYield{200};
   static constexpr int kMemory = 10;  // so cores count as contended if they are a tenth of the time

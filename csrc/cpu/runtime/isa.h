@@ -35,7 +35,8 @@ template <class T>
 const Kernels<T>& kernels_for(Precision precision, Index depth) {
   if constexpr (std::is_same_v<T, float>) {
     // In narrower layers, rounding takes longer than the products that it would speed up.
-    if (precision != Precision::kHighest && depth >= 32) return rounding_kernels(precision);
+    if (precision != Precision::kHighest && depth >= kMinIntegerDepth)
+      return rounding_kernels(precision);
   }
   return current_kernels<T>();
 }

@@ -184,10 +184,12 @@ Plan plan_sums(const Stack& stack, Index positions, const Machine& machine,
   return finish(plan, forced);
 }
 
+Plan plan_work(double multiply_adds, int threads, const PlanOverride& forced) {
+  return finish({.threads = useful_threads(multiply_adds, threads, forced)}, forced);
+}
+
 Plan plan_loss(Index positions, Index classes, int threads, const PlanOverride& forced) {
-  Plan plan{};
-  plan.threads = useful_threads(kPointwiseCost * positions * (classes + 48), threads, forced);
-  return finish(plan, forced);
+  return plan_work(kPointwiseCost * positions * (classes + 48), threads, forced);
 }
 
 Plan plan_linear_loss(Index positions, Index classes, Index width, DType dtype,

@@ -65,6 +65,7 @@ std::vector<int> plan_pipeline(const Stack& stack, Index batch, bool backward,
                                const Machine& machine);
 Plan plan_sums(const Stack& stack, Index positions, const Machine& machine,
                const PlanOverride& forced);
+Plan plan_work(double multiply_adds, int threads, const PlanOverride& forced);
 Plan plan_loss(Index positions, Index classes, int threads, const PlanOverride& forced);
 Plan plan_linear_loss(Index positions, Index classes, Index width, DType dtype,
                       const Machine& machine, const PlanOverride& forced);

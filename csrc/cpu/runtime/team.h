@@ -1,5 +1,5 @@
 // Threads. The caller waits for tasks, never for threads: it runs any task that no worker has
-// started, so a worker that is asleep or has lost its core costs nothing.
+// started, so a worker that is asleep, or has lost its core between tasks, costs nothing.
 #pragma once
 
 #include <atomic>

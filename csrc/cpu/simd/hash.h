@@ -7,7 +7,7 @@
 namespace fastrnn::cpu {
 namespace {
 
-// Each stage is one-to-one in the word and in the running value, so a change to one word always
+// Each round is one-to-one in the word and in the running value, so a change to one word always
 // shows. Changes to several cancel about once in 2^32 times.
 inline std::uint64_t hash_words(const std::uint32_t* words, Index count) {
   constexpr int kN = kLanes<std::uint32_t>, kChains = 8;  // enough to hide a product's latency

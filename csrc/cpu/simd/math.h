@@ -146,6 +146,13 @@ struct VectorMath {
     return x;
   }
 
+  static FASTRNN_INLINE V erfc(V x) {
+    for (int i = 0; i < kLanes<Element<V>>; ++i) {
+      x[i] = sizeof(x[i]) == 4 ? __builtin_erfcf(float(x[i])) : Element<V>(__builtin_erfc(x[i]));
+    }
+    return x;
+  }
+
   static FASTRNN_INLINE V sqrt(V x) { return square_root(x); }
   static FASTRNN_INLINE V relu(V x) { return at_least(V{}, x); }
   static FASTRNN_INLINE V abs(V x) { return at_least(-x, x); }

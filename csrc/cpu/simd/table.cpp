@@ -6,6 +6,7 @@
 #include "cpu/rnn/norm_kernel.h"
 #include "cpu/rnn/sequence_kernel.h"
 #include "cpu/simd/hash.h"
+#include "cpu/simd/peak.h"
 #include "cpu/train/train_kernel.h"
 
 namespace fastrnn::cpu {
@@ -24,7 +25,7 @@ constexpr Kernels<T> make_kernels() {
     kernels.lane_copy = lane_copy<T>, kernels.lane_sums = lane_sums<T>;
     kernels.multiply_halves = multiply_halves;
     Cells::for_each([&]<class Cell>(Cell) {
-      if constexpr (kHasOneProduct<Cell>) {
+      if constexpr (Cell::kHasOneProduct) {
         kernels.sequences[Cells::index_of<Cell>()] = run_sequence<Cell, T>;
       }
     });

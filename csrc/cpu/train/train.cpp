@@ -12,12 +12,12 @@ namespace fastrnn::cpu {
 namespace {
 
 // In multiply-adds for each element, as the plans count.
-constexpr Index kMoveCost = 8, kLogitCost = 24, kUpdateCost = 48;
+constexpr Index kMoveCost = 8, kUpdateCost = 48;
 
-// Runs body(executor) on as many threads as that work repays, like a loss of equal cost.
+// Runs body(executor) on as many threads as that work repays.
 template <class T, class Body>
 void with_executor(double work, const Body& body) {
-  const Plan plan = plan_loss(1, Index(work / kLogitCost), thread_count(), forced_plan());
+  const Plan plan = plan_work(work, thread_count(), forced_plan());
   with_team(plan.threads, [&](Team& team) { body(Executor<T>(current_kernels<T>(), team, plan)); });
 }
 

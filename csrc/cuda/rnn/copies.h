@@ -7,7 +7,7 @@
 
 namespace fastrnn::cuda {
 
-// An element's factor in a mask. The seed is on the device, where a graph's replay may change it.
+// An element's factor in a mask.
 template <class T>
 FASTRNN_DEVICE T factor_of(const MaskRule& rule, std::uint64_t key, int column) {
   return RandomMask::bits(key, std::uint32_t(column)) >= rule.threshold ? T(rule.scale) : 0;
@@ -22,7 +22,7 @@ struct CopyPositions {
   int width;
   bool add = false;
   MaskRule dropout = {};
-  const std::uint64_t* seed = nullptr;
+  const std::uint64_t* seed = nullptr;  // on the device, where a graph's replay may change it
   int layer = 0, first_column = 0;
 
   void run(const Call& call) const { for_each(call, timeline.count, spacing(), *this); }

@@ -21,7 +21,7 @@ struct Job {
 struct Member {
   int slice, group, direction, first_rank;
   int local_row, local_unit, unit;  // this thread's; the first two within a lap and the slice
-  bool has_unit;                    // if only one beyond the layer's last
+  bool has_unit;                    // even if that unit lies beyond the layer's last
   bool warp_has_units;
 
   FASTRNN_DEVICE explicit Member(const Job& job) {

@@ -336,7 +336,7 @@ using PlainUnit = SimpleUnit<Cell, StandardFunctions<float>, Stored>;
 template <class Visitor>
 void visit_cell(const Program& program, const Visitor& visit) {
   Cells::visit(program.simple->cell, [&](auto cell) {
-    if constexpr (kHasOneProduct<decltype(cell)>) visit(cell);
+    if constexpr (decltype(cell)::kHasOneProduct) visit(cell);
   });
 }
 

@@ -46,12 +46,7 @@ struct Timeline {
 
   FASTRNN_DEVICE int step_of(int at) const {
     if (!offsets) return at / batch;
-    int low = 0;
-    for (int high = steps; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (offsets[middle] <= at ? low : high) = middle;
-    }
-    return low;
+    return partition_point(steps, [&](int step) { return offsets[step + 1] <= at; });
   }
 
   FASTRNN_INLINE int step_at(int turn, bool descending) const {
@@ -132,12 +127,8 @@ struct RowHistory {
   FASTRNN_DEVICE int end() const {
     if (padding.lengths) return has_bad_length() ? timeline.steps : int(padding.lengths[row]);
     if (!timeline.offsets) return next_live(timeline.steps - 1, -1) + 1;
-    int low = 0;
-    for (int high = timeline.steps; low < high;) {
-      const int middle = low + (high - low) / 2;
-      timeline.position(rank, middle) < 0 ? high = middle : low = middle + 1;
-    }
-    return low;
+    return partition_point(timeline.steps,
+                           [&](int step) { return timeline.position(rank, step) >= 0; });
   }
 
   FASTRNN_DEVICE bool has_bad_length() const {

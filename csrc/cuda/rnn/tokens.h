@@ -53,12 +53,7 @@ struct TokenGrads {
   }
 
   FASTRNN_DEVICE int count_below(std::uint32_t token) const {
-    int low = 0;
-    for (int high = positions; low < high;) {
-      const int middle = low + (high - low) / 2;
-      sorted.keys[middle] < token ? low = middle + 1 : high = middle;
-    }
-    return low;
+    return partition_point(positions, [&](int i) { return sorted.keys[i] < token; });
   }
 
   FASTRNN_DEVICE void add_up(std::uint32_t token, int first, int end, Index first_row) const {

@@ -41,7 +41,6 @@ void* borrow_handle(int device) {
     idle.pop_back();
   } else {
     check(library.create(&handle), "start");
-    check(library.set_mode(handle, cublas::kNoNarrowSums), "keep its sums in float32");
   }
   return handle;
 }
@@ -92,18 +91,19 @@ void load_blas(const std::string& path) {
 }
 
 Blas::Blas(Call& call, Precision precision)
-    : device_(call.device()), precision_(usable(precision, call.machine())) {
+    : precision_(usable(precision, call.machine())),
+      handle_(borrow_handle(call.device()), {call.device()}) {
   // With a workspace of its own, a call allocates nothing and repeats bit for bit on any stream.
   const Index bytes = call.machine().blas_workspace;
-  void* workspace = call.take<char>(bytes);
-  handle_ = borrow_handle(device_);
-  check(library.set_stream(handle_, call.stream()), "use the stream");  // this drops the workspace
-  check(library.set_workspace(handle_, workspace, bytes), "use its workspace");
+  void *handle = handle_.get(), *workspace = call.take<char>(bytes);
+  check(library.set_mode(handle, cublas::kNoNarrowSums), "keep its sums in float32");
+  check(library.set_stream(handle, call.stream()), "use the stream");  // this drops the workspace
+  check(library.set_workspace(handle, workspace, bytes), "use its workspace");
 }
 
-Blas::~Blas() {
+void Blas::GiveBack::operator()(void* handle) const {
   const std::lock_guard lock(mutex);
-  idle_handles[device_].push_back(handle_);
+  idle_handles[device].push_back(handle);
 }
 
 void Blas::multiply(Index m, Index n, Index k, Matrix a, Matrix b, Matrix c,
@@ -137,8 +137,8 @@ void Blas::multiply(Index m, Index n, Index k, Matrix a, Matrix b, Matrix c,
   };
   const auto op = [](Matrix x) { return x.is_transposed ? cublas::kTransposed : cublas::kAsIs; };
   // cuBLAS reads each row-major matrix as its transpose, so it is asked for cᵀ = bᵀ·aᵀ.
-  check(library.gemm(handle_, op(b), op(a), narrow(n), narrow(m), narrow(k), scalar(1), b.data,
-                     type_of(b), narrow(b.stride), a.data, type_of(a), narrow(a.stride),
+  check(library.gemm(handle_.get(), op(b), op(a), narrow(n), narrow(m), narrow(k), scalar(1),
+                     b.data, type_of(b), narrow(b.stride), a.data, type_of(a), narrow(a.stride),
                      scalar(accumulate), const_cast<void*>(c.data), type_of(c), narrow(c.stride),
                      compute_type(a.dtype, precision_), cublas::kDefaultAlgorithm),
         "multiply");

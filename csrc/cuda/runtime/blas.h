@@ -28,8 +28,6 @@ class Blas {
  public:
   // `precision` is for operands in float32.
   Blas(Call& call, Precision precision);
-  Blas(const Blas&) = delete;
-  ~Blas();
 
   // c[m,n] = a[m,k]·b[k,n], or c += that. k must not be zero. All have one type, except that halves
   // may give float32, in which they are summed.
@@ -37,9 +35,13 @@ class Blas {
                 bool accumulate = false) const;
 
  private:
-  int device_;
+  struct GiveBack {
+    int device;
+    void operator()(void* handle) const;
+  };
+
   Precision precision_;
-  void* handle_;
+  std::unique_ptr<void, GiveBack> handle_;
 };
 
 }  // namespace fastrnn::cuda

@@ -17,6 +17,18 @@ FASTRNN_DEVICE double reciprocal(double x) { return 1 / x; }
 FASTRNN_DEVICE int minimum(int a, int b) { return a < b ? a : b; }
 FASTRNN_DEVICE int maximum(int a, int b) { return a < b ? b : a; }
 
+// The first number below `count` for which `holds` is false, or `count`. It must be true up to
+// there.
+template <class Predicate>
+FASTRNN_DEVICE int partition_point(int count, const Predicate& holds) {
+  int low = 0;
+  for (int high = count; low < high;) {
+    const int middle = low + (high - low) / 2;
+    holds(middle) ? low = middle + 1 : high = middle;
+  }
+  return low;
+}
+
 template <class T>
 FASTRNN_DEVICE T not_a_number() {
   return bits_as<float>(0x7FC00000u);
@@ -32,6 +44,7 @@ struct ScalarMath {
   static FASTRNN_DEVICE T log1p(T x) { return ::log1p(x); }
   static FASTRNN_DEVICE T sqrt(T x) { return ::sqrt(x); }
   static FASTRNN_DEVICE T erf(T x) { return ::erf(x); }
+  static FASTRNN_DEVICE T erfc(T x) { return ::erfc(x); }
   static FASTRNN_DEVICE T relu(T x) { return x < 0 ? 0 : x; }
   static FASTRNN_DEVICE T abs(T x) { return x < 0 ? -x : x; }
   static FASTRNN_DEVICE T at_most_one(T x) { return x > 1 ? 1 : x; }

@@ -1,1 +1,1 @@
-"""From a cell in any framework to a program for the kernels. docs/architecture.md has the way."""
+"""From a cell in any framework to a program for the kernels. See docs/architecture.md."""

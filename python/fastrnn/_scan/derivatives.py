@@ -46,6 +46,7 @@ _SLOPES: dict[str, Sequence[Callable[..., Node] | None]] = {
     "log1p": [lambda d, y, a: _over(d, a + 1)],
     "sqrt": [lambda d, y, a: _over(d, y + y)],
     "erf": [lambda d, y, a: _times(d, (-a * a).apply("exp") * (2 / math.sqrt(math.pi)))],
+    "erfc": [lambda d, y, a: _times(d, (-a * a).apply("exp") * (-2 / math.sqrt(math.pi)))],
     "sigmoid": [lambda d, y, a: y.apply("sigmoid_grad", d)],
     "tanh": [lambda d, y, a: y.apply("tanh_grad", d)],
     "add": [lambda d, y, a, b: d, lambda d, y, a, b: d],

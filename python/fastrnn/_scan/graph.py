@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 
 # The kernels have each of these under its name, but for the two that pass their argument on.
 POINTWISE = frozenset([
-    "exp", "expm1", "log", "log1p", "sqrt", "erf", "sigmoid", "tanh", "add", "subtract", "multiply",
-    "divide", "maximum", "minimum", "less", "less_equal", "equal", "sigmoid_grad", "tanh_grad",
-    "scale", "unscale", "select", "copy", "detach",
+    "exp", "expm1", "log", "log1p", "sqrt", "erf", "erfc", "sigmoid", "tanh", "add", "subtract",
+    "multiply", "divide", "maximum", "minimum", "less", "less_equal", "equal", "sigmoid_grad",
+    "tanh_grad", "scale", "unscale", "select", "copy", "detach",
 ])  # fmt: skip
 PARAMETERS = "vector", "matrix"
 
 
 class Unsupported(Exception):
-    """The step is for the framework's own loop. The text completes "the cell ..."."""
+    """The step is for the framework's own loop. The text completes "it ..."."""
 
 
 type Operand = Node | float

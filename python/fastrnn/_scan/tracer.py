@@ -169,7 +169,9 @@ class Tracer:
         """An einsum of a traced array and a fixed one. Axes that all three have are heads."""
         if isinstance(b, np.ndarray):
             a, a_axes, b, b_axes = b, b_axes, a, a_axes
-        if not (isinstance(a, np.ndarray) and isinstance(b, Fixed)):
+        if not isinstance(a, np.ndarray):
+            raise Unsupported("adds a value that changes to a matrix product of two that do not")
+        if not isinstance(b, Fixed):
             raise Unsupported("takes a matrix product of two values that both change")
         sizes = dict(zip(a_axes, a.shape, strict=True))
         heads = [label for label in b_axes if label in sizes and label in axes]

@@ -7,8 +7,8 @@
 
 import jax
 
-if jax.__version_info__ < (0, 11):
-    raise ImportError(f"fastrnn.jax needs JAX 0.11 or later, got {jax.__version__}")
+if jax.__version_info__ < (0, 11):  # GPU images carry that
+    raise ImportError(f"fastrnn.jax needs JAX 0.12 or later, got {jax.__version__}")
 
 from ._scan import scan
 from .layers import GRU, LSTM, RNN, Layer

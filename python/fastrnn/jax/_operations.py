@@ -14,7 +14,7 @@ from .._scan import functions, graph
 from .._scan.graph import Node, Unsupported, apply, select
 from .._scan.tracer import Fixed, Traced, Tracer, Value
 
-_SAME = "exp", "expm1", "log", "log1p", "sqrt", "erf", "tanh"
+_SAME = "exp", "expm1", "log", "log1p", "sqrt", "erf", "erfc", "tanh"
 _RENAMED = {
     "logistic": "sigmoid",
     "max": "maximum",
@@ -43,7 +43,6 @@ _POINTWISE: dict[str, Callable[..., Node]] = {
     "square": lambda x: x * x,
     "rsqrt": functions.rsqrt,
     "pow": functions.power,
-    "erfc": lambda x: 1 - x.apply("erf"),
     "clamp": lambda low, x, high: select(x >= high, high, select(x <= low, low, x)),
     "select_n": lambda which, otherwise, chosen: select(which, chosen, otherwise),
 }

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from .. import _usage
 from ..torch import _private
-from ..torch._backend import backend_of
+from ..torch._backend import CPU
 from ._sweep import Sweep
 
-_CPU = backend_of(torch.device("cpu"))
 is_compiling = torch.compiler.is_compiling
 
 
@@ -46,8 +45,8 @@ class _Function(torch.autograd.Function):
     def forward(
         context: Any, sweep: Sweep, names: list[str], keep_tape: bool, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        with _CPU.running("fastrnn::keras_forward"):
-            results = sweep.forward(_CPU, dict(zip(names, tensors, strict=True)), keep_tape)
+        with CPU.running("fastrnn::keras_forward"):
+            results = sweep.forward(CPU, dict(zip(names, tensors, strict=True)), keep_tape)
         if keep_tape:
             context.save_for_backward(*tensors, results.pop())
             context.sweep, context.names = sweep, names
@@ -62,9 +61,9 @@ class _Function(torch.autograd.Function):
         if torch.is_grad_enabled() or not all(dy is None or _private.has_storage(dy) for dy in dys):
             grads = _differentiably(sweep, inputs, dys, wanted)
         else:
-            dense = [_CPU.dense("dy", dy) for dy in dys]
-            with _CPU.running("fastrnn::keras_backward"):
-                grads = sweep.backward(_CPU, inputs, tape, dense, wanted)
+            dense = [CPU.dense("dy", dy) for dy in dys]
+            with CPU.running("fastrnn::keras_backward"):
+                grads = sweep.backward(CPU, inputs, tape, dense, wanted)
         return None, None, None, *map(dict(zip(wanted, grads, strict=True)).get, names)
 
 

@@ -204,4 +204,4 @@ def _autocast_types(
             result.dtype for result in by_pytorch(operator.removesuffix(_EVEN), *arguments[form])
         )
     except RuntimeError as error:
-        raise Declined("its types do not fit together") from error
+        raise Declined("PyTorch itself refuses it under autocast") from error

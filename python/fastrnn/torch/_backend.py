@@ -49,7 +49,7 @@ class Backend(Device[Tensor]):
         return _ROUNDINGS.get(dtype, "highest")
 
     def holding(self, value: object) -> "Backend":
-        return _CPU if isinstance(value, Tensor) and value.is_cpu else self
+        return CPU if isinstance(value, Tensor) and value.is_cpu else self
 
     def array(self, name: str, value: object, expected: str = "") -> Tensor:
         tensor: Tensor = value  # type: ignore[assignment]  # the public functions see to that
@@ -88,7 +88,7 @@ class Cpu(Backend):
         return contextlib.nullcontext()
 
 
-_CPU = Cpu(torch.device("cpu"))
+CPU = Cpu(torch.device("cpu"))
 
 
 class Cuda(Backend):

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from .._call import Criterion
 from . import _private
-from ._backend import backend_of
+from ._backend import CPU
 from ._dispatch import Differentiable, beyond_the_kernels, is_eager, unsupported
 
-CPU = backend_of(torch.device("cpu"))
 _TYPES = torch.float32, torch.float64  # a float32 gradient would be twice the size of half logits
 
 

@@ -43,8 +43,8 @@ LOGICAL = {
 def _pointwise(function: Callable[..., Node]) -> Entry:
     """All its arguments are values, and none has a default."""
 
-    def entry(tracer: Tracer, *values: Value) -> Traced:
-        return tracer.pointwise(function, *values)
+    def entry(tracer: Tracer, *values: Value, other: Value | None = None) -> Traced:
+        return tracer.pointwise(function, *values, *([] if other is None else [other]))
 
     return entry
 
@@ -67,8 +67,8 @@ def _own(op: str) -> Entry:
 
 
 def _scaled(function: Callable[[Node, Node], Node]) -> Entry:
-    return lambda tracer, a, b, *, alpha=1: tracer.pointwise(
-        lambda a, b: function(a, b * alpha), a, b
+    return lambda tracer, input, other, *, alpha=1: tracer.pointwise(
+        lambda a, b: function(a, b * alpha), input, other
     )
 
 
@@ -94,8 +94,8 @@ def _elu(x: Node, alpha: float = 1) -> Node:
     return select(x > 0, x, curved * alpha)
 
 
-def _prelu(tracer: Tracer, input: Traced, weight: Value) -> Traced:
-    if input.ndim > 2:  # the weight would lie along another axis than the last
+def _prelu(tracer: Tracer, input: Value, weight: Value) -> Traced:
+    if len(input.shape) > 2:  # the weight would lie along another axis than the last
         raise TypeError
     return tracer.pointwise(lambda x, slope: select(x > 0, x, x * slope), input, weight)
 
@@ -117,7 +117,9 @@ def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
 
 
 def _lerp(a: Node, b: Node, weight: Node) -> Node:
-    return a + weight * (b - a)
+    """From the nearer end, so that each end is exact."""
+    is_near_b = weight >= 0.5
+    return select(is_near_b, b, a) + (weight - is_near_b) * (b - a)
 
 
 def _dropout(
@@ -278,7 +280,10 @@ def _cell(cell: str, **options: object) -> Entry:
 
 
 _ENTRIES: dict[str, Entry] = {
-    **{op: _own(op) for op in ("exp", "expm1", "log", "log1p", "sqrt", "erf", "sigmoid", "tanh")},
+    **{
+        op: _own(op)
+        for op in ("exp", "expm1", "log", "log1p", "sqrt", "erf", "erfc", "sigmoid", "tanh")
+    },
     **{op: _own(op) for op in ("maximum", "minimum", "detach")},
     "data": _own("detach"),
     "expit": _own("sigmoid"),

@@ -26,7 +26,7 @@ _VIEWS, _COPIES, _JOINS, _LIKE, _CASTS = map(
     (_operations.VIEWS, _operations.COPIES, _operations.JOINS, _operations.LIKE, _operations.CASTS),
 )
 _MOVES = _VIEWS | _COPIES | _JOINS | _CASTS
-_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "train": "training"}
 _ON_TRUTHS = _MOVES | _all_named(_operations.LOGICAL)
 
 
@@ -108,7 +108,7 @@ class _Replay:
             is_test = self.record.types[operation.results[0]][1] is torch.bool
             return self.tracer.pointwise(truth, arguments[0]) if is_test else arguments[0]
         if entry := TABLE.get(function):
-            first = [keywords.pop("input")] if "input" in keywords else []
+            first = [keywords.pop("input")] if "input" in keywords and not arguments else []
             named = {_SYNONYMS.get(name, name): value for name, value in keywords.items()}
             return entry(self.tracer, *first, *arguments, **named)
         if function in _JOINS:

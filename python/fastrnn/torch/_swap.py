@@ -85,7 +85,7 @@ def restore[Model: nn.Module](model: Model) -> Model:
 
 def _swap(model: nn.Module, caller: str) -> None:
     for name, module in _modules(model).items():
-        if type(module) in _OURS:
+        if type(module) in _OURS and not _clash(module):
             module.__class__ = _OURS[type(module)]
         elif kind := _kind_left(module):
             warnings.warn(
@@ -95,8 +95,20 @@ def _swap(model: nn.Module, caller: str) -> None:
             )
 
 
+def _clash(module: nn.Module) -> str | None:
+    """An attribute of the user's that our class would take for one of its own options."""
+    options = getattr(_OURS.get(type(module)), "_added", {})
+    for name, default in options.items():
+        value = vars(module).get(name, default)
+        if name != "nonlinearity" and (type(value) is not type(default) or value != default):
+            return str(name)
+    return None
+
+
 def _kind_left(module: nn.Module) -> str | None:
     """If it is recurrent, and not ours."""
+    if name := _clash(module):
+        return f"one with an attribute {name!r}, which would become an option"
     if isinstance(module, torch.jit.ScriptModule):
         is_known = getattr(module, "original_name", None) in [kind.__name__ for kind in _OURS]
         graph = getattr(module, "graph", "") if hasattr(module, "forward") else ""

@@ -1,6 +1,6 @@
 """Softmax cross-entropy over sequences, with autograd."""
 
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import torch
 from numpy.typing import ArrayLike
@@ -10,7 +10,7 @@ from .. import _options
 from ..losses import loss_settings
 from . import _eager_loss, _private
 from ._arguments import as_tensor, check_floats
-from ._backend import can_run_on, kind_of
+from ._backend import CPU, can_run_on, kind_of
 from ._loss import cross_entropy
 
 _DEFAULTS = loss_settings()
@@ -104,16 +104,14 @@ def _loss(
     /,
     *,
     lengths: object = None,
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
     batch_first: bool | None = None,
-    reduction: str = "mean",
-    **unknown: object,
+    **others: Any,
 ) -> Tensor:
-    if unknown:
-        raise TypeError(f"this loss has no option {next(iter(unknown))!r}")
-    if not isinstance(reduction, str):
-        raise TypeError(f"reduction must be a name such as 'mean' or 'none', got {reduction!r}")
+    if "time_major" in others:
+        raise TypeError("this loss has no option 'time_major'")
+    time_major = batch_first is not None and not _options.flag("batch_first", batch_first)
+    options = loss_settings(time_major=time_major, **others)
+    reduction = options[-1]
     if batch_first is None and (lengths is not None or reduction in ("per_sequence", "per_step")):
         cause = "lengths" if lengths is not None else f"reduction={reduction!r}"
         raise ValueError(f"batch_first must be True or False with {cause}, got None")
@@ -126,13 +124,7 @@ def _loss(
             "of reduction='none'"
         )
     lengths = as_tensor("lengths", lengths)
-    options = (
-        _options.integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
-        _options.probability("label_smoothing", label_smoothing),
-        batch_first is not None and not _options.flag("batch_first", batch_first),
-        reduction,
-    )
     if weight is None and reduction in ("mean", "sum") and _eager_loss.takes(x):
-        criterion = _eager_loss.CPU.criterion(targets, weights, lengths, None, options)
+        criterion = CPU.criterion(targets, weights, lengths, None, options)
         return _eager_loss.loss(x, criterion)
     return cross_entropy(x, weight, bias, targets, weights, lengths, *options, precision)

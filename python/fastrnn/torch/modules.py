@@ -76,7 +76,7 @@ class Fused(Accelerated, nn.RNNBase):
         self._reset_added_parameters()
 
     def _reset_added_parameters(self) -> None:
-        for name, param in self.named_parameters():
+        for name, param in self.named_parameters(recurse=False):
             if name.startswith(("ln_", "weight_ch_")):
                 nn.init.constant_(param, 1.0 if name.startswith("ln_weight") else 0.0)
 

@@ -33,6 +33,8 @@ def clip_grad_norm(grads: Sequence[_HasParams], max_norm: float) -> Any:
         raise ValueError(f"max_norm is {max_norm!r}, expected a positive number")
     groups = _by_parameter(grads)
     arrays = {id(grad): grad for group in groups for grad in group}  # each is scaled once
+    for grad in arrays.values():
+        _arrays.check_writable("each gradient in grads", grad)
     with device_of(groups[0][0] if groups else None):
         norm = np.sqrt(sum(_squared_norm_of_sum(*group) for group in groups))
         scale = 1 / np.maximum(norm / max_norm, 1)
