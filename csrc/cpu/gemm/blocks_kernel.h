@@ -119,11 +119,13 @@ FASTRNN_INLINE void multiply_block(const Product<T>& job, const T* following) {
       tile.c = job.c.from(r, n);
       tile.addend = job.addend.from(r, n);
       if (job.transposed && tile.depth >= kSumPrefetchDepth) {
-        // The next tile's part of c. Where rows are not aligned, its first line has come already.
-        const Index skipped = kCacheLine / sizeof(T) - 1, row = r + tiles[i];
-        const Rows<T> ahead = row < job.rows ? job.c.from(row, n + (n ? skipped : 0))
-                                             : job.c.from(0, n + columns + skipped);
-        prefetch<T>({ahead.data, ahead.stride}, tiles[0], columns);
+        // The next tile's part of c. Rows need not be aligned, so a panel may end in one more line,
+        // which is then the first of the next.
+        constexpr Index kRest = kCacheLine / sizeof(T) - 1;
+        const bool is_last = r + tiles[i] == job.rows;
+        const Index first = is_last ? n + columns : n, skipped = first ? kRest : 0;
+        const Rows<T> ahead = job.c.from(is_last ? 0 : r + tiles[i], first + skipped);
+        prefetch<T>({ahead.data, ahead.stride}, tiles[0], columns + kRest - skipped);
       } else if (tile.depth >= kPrefetchDepth && job.rows > kInPlaceRows) {
         prefetch<T>({tile.c.data, tile.c.stride}, tiles[i], columns);
       }
