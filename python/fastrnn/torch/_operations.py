@@ -94,7 +94,7 @@ def _elu(x: Node, alpha: float = 1) -> Node:
     return select(x > 0, x, curved * alpha)
 
 
-def _prelu(tracer: Tracer, input: Value, weight: Value) -> Traced:
+def _prelu(tracer: Tracer, input: Traced | Fixed, weight: Value) -> Traced:
     if len(input.shape) > 2:  # the weight would lie along another axis than the last
         raise TypeError
     return tracer.pointwise(lambda x, slope: select(x > 0, x, x * slope), input, weight)
