@@ -123,7 +123,6 @@ class Layer {
                                     dstates,
                                     input_grad};
     upstream.summands = !skipped;
-    if (upstream.summands && !Backend::kIsHost) throw py::value_error("a GPU gives no summands");
     for (const py::str& name : names_) {
       upstream.param_grads.push_back(skipped && (skipped->empty() || !skipped->contains(name)));
     }

@@ -27,20 +27,24 @@ def collect(*options):
     return json.loads(next(line for line in process.stdout.splitlines() if line.startswith("[[")))
 
 
-def on_cuda(case):
-    return case[2].get("backend") in ("emulated", "gpu")
+def device_of(case):
+    backend = case[2].get("backend")
+    return backend if backend in ("emulated", "gpu") else "cpu"
 
 
 def pairs(cases):
-    on_cpu = [case for case in cases if not on_cuda(case)]
-    return {(name, *pair) for name, _, params in on_cpu for pair in combinations(params.items(), 2)}
+    return {
+        (case[0], device_of(case), *pair)
+        for case in cases
+        for pair in combinations(case[2].items(), 2)
+    }
 
 
 def test_pairwise_cases_hold_every_pair_and_all_other_cases_stay():
     every, chosen = collect("--every-case"), collect()
     assert pairs(chosen) == pairs(every)
     assert len(chosen) < len(every) / 3
-    assert all(case in chosen for case in every if on_cuda(case) or not case[1])
+    assert all(case in chosen for case in every if device_of(case) == "gpu" or not case[1])
 
 
 def test_a_sample_has_cases_of_every_test():

@@ -153,6 +153,7 @@ void zero_the_rest(const CallContext& context) {
     if (array.order != Sequence::kGrid || count == all) return;
     copy_dense<T>(context.call, Dense{array.data, array.dtype}, Dense{}, all * width);
   };
+  if (problem.summands) zero(problem.summands, problem.summands.step_stride);
   if (problem.backward) zero(problem.x, stack.first.input_width());
   for (std::size_t i = 0; !problem.backward && i < problem.outputs.size(); ++i) {
     zero(problem.outputs[i], stack.directions() * stack.first.output_width(i));
