@@ -21,8 +21,8 @@ struct WrongType : std::logic_error {
 inline constexpr Index kMaxWidth = 1 << 26;  // of any value
 
 struct Shape {
-  static constexpr int kMaxRank =
-      4;  // one more than any argument, so that its own check names the fault
+  // One more than any argument has, so that its own check names the fault.
+  static constexpr int kMaxRank = 4;
   int rank = 0;
   Index sizes[kMaxRank] = {};
 

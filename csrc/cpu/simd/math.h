@@ -2,6 +2,8 @@
 // place.
 #pragma once
 
+#include <math.h>
+
 #include "cpu/runtime/kernels.h"
 #include "cpu/simd/vector.h"
 
@@ -102,6 +104,15 @@ FASTRNN_INLINE V clamped_expm1(V x) {
   return power * small_expm1(r) + (power - 1);
 }
 
+// For what only the C library has.
+template <class V>
+FASTRNN_INLINE V by_lanes(V x, float (*of_float)(float), double (*of_double)(double)) {
+  for (int i = 0; i < kLanes<Element<V>>; ++i) {
+    x[i] = sizeof(x[i]) == 4 ? of_float(float(x[i])) : Element<V>(of_double(x[i]));
+  }
+  return x;
+}
+
 template <class V>
 struct VectorMath {
   // As it divides anyway, it takes e^r as (b + r) / b, and b = r / (e^r - 1) has a short series.
@@ -139,20 +150,8 @@ struct VectorMath {
     return kept == 0 ? x : kept == x ? log(sum) : log(sum) * (x / kept);
   }
 
-  static FASTRNN_INLINE V erf(V x) {
-    for (int i = 0; i < kLanes<Element<V>>; ++i) {
-      x[i] = sizeof(x[i]) == 4 ? __builtin_erff(float(x[i])) : Element<V>(__builtin_erf(x[i]));
-    }
-    return x;
-  }
-
-  static FASTRNN_INLINE V erfc(V x) {
-    for (int i = 0; i < kLanes<Element<V>>; ++i) {
-      x[i] = sizeof(x[i]) == 4 ? __builtin_erfcf(float(x[i])) : Element<V>(__builtin_erfc(x[i]));
-    }
-    return x;
-  }
-
+  static FASTRNN_INLINE V erf(V x) { return by_lanes(x, ::erff, ::erf); }
+  static FASTRNN_INLINE V erfc(V x) { return by_lanes(x, ::erfcf, ::erfc); }
   static FASTRNN_INLINE V sqrt(V x) { return square_root(x); }
   static FASTRNN_INLINE V relu(V x) { return at_least(V{}, x); }
   static FASTRNN_INLINE V abs(V x) { return at_least(-x, x); }
