@@ -32,7 +32,7 @@ demo: $(VENV)/demo.stamp
 editable: $(VENV)/editable.stamp strict-emulator
 
 # Left out: the files that compile, start other processes or import a peer other than PyTorch.
-QUICK ?= kernels $(patsubst %,api/test_%.py,calls changed_params errors param_names params train) \
+QUICK ?= kernels $(patsubst %,api/test_%.py,calls changed_params errors param_names optimisers params train) \
 	$(patsubst %,runtime/test_%.py,extension plans threads) gpu/test_cuda_calls.py gpu/test_cuda_routes.py \
 	$(patsubst %,pytorch/test_torch_%.py,cells errors losses modules) convert/test_convert_to_onnx.py
 quick: editable
