@@ -60,26 +60,51 @@ struct CopyPositions {
   }
 };
 
-// One state of every sweep, as [L*D,B,width] in the order of the ranks.
+// Several states of every sweep, between the caller's arrays and [L*D,B,width] in the order of the
+// ranks.
 template <class T>
-struct CopyState {
-  Timeline timeline;
-  T* own;
-  Dense given, last;  // `last` is the top layer's h, with its directions side by side
-  bool loads;         // or stores
-  bool drops_initial;
-  int width, directions, first_top_sweep;
-  bool reverse;
+struct CopyStates {
+  struct State {
+    T* own;
+    Dense given, last;  // `last` is the top layer's h, with its directions side by side
+    int width;          // 0 if the cell has fewer states
+  };
 
-  FASTRNN_DEVICE void operator()(Index line, int column) const {
+  Describe describe;
+  bool loads;       // or stores
+  bool at_initial;  // this is the end at which the forward pass starts
+  int directions, sweeps, widest;
+  bool reverse;
+  State each[kMaxCellStates] = {};
+  bool describes = false;  // that saves a short call a launch
+
+  void run(const Call& call) const {
+    const Index elements = checked_product(lines(), widest);
+    for_each(call, larger(elements, describes ? describe.threads() : 0), 1, *this);
+  }
+
+  FASTRNN_INLINE Index lines() const { return Index(sweeps) * describe.timeline.batch; }
+
+  FASTRNN_DEVICE void operator()(Index i, int) const {
+    if (describes && i < describe.threads()) describe(int(i));
+    const Index line = i / widest;
+    const int column = int(i % widest);
+    FASTRNN_NO_UNROLL
+    for (const State& state : each) {
+      if (line < lines() && column < state.width) copy(state, line, column);
+    }
+  }
+
+  FASTRNN_DEVICE void copy(const State& state, Index line, int column) const {
+    const auto& [own, given, last, width] = state;
+    const Timeline& timeline = describe.timeline;
     const int sweep = int(line / timeline.batch), rank = int(line % timeline.batch);
     const Index row = timeline.row_of(rank), direction = sweep % directions;
     const Index at = (sweep * Index(timeline.batch) + row) * width + column;
     const Index in_last = (row * directions + direction) * width + column;
-    const bool has_last = last && sweep >= first_top_sweep;
+    const bool has_last = last && sweep >= sweeps - directions;
     // A reversed sweep ends at the first step, so a reset there drops nothing.
-    const bool dropped =
-        drops_initial && !reverse && direction == 0 && timeline.drops_initial[rank];
+    const bool dropped = at_initial && !reverse && direction == 0 && describe.drops_initial(rank);
     T& value = own[line * width + column];
     if (loads) {
       value = given && !dropped ? read_element<T>(given.data, given.dtype, at) : 0;
@@ -87,19 +112,6 @@ struct CopyState {
     } else {
       write_element<T>(given.data, given.dtype, at, dropped ? 0 : value);
       if (has_last) write_element(last.data, last.dtype, in_last, value);
-    }
-  }
-};
-
-// Several states in one launch. Those that a cell lacks have no width.
-template <class T>
-struct CopyStates {
-  CopyState<T> each[kMaxCellStates];
-
-  FASTRNN_DEVICE void operator()(Index line, int column) const {
-    FASTRNN_NO_UNROLL
-    for (const CopyState<T>& state : each) {
-      if (column < state.width) state(line, column);
     }
   }
 };

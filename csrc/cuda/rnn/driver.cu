@@ -119,27 +119,24 @@ class Driver {
   Placer<T> placers_[2] = {Placer<T>(context_), Placer<T>(context_)};
 };
 
+// In as few launches as they fit. The first of those that load them also describes the timeline.
 template <class T>
 void copy_states(const CallContext& context, std::span<T* const> states, bool loads) {
   const Stack& stack = context.stack;
   const Problem& problem = context.problem;
-  const bool at_initial =
-      loads != problem.backward;  // this is the end at which the forward pass starts
-  CopyStates<T> copies{};
-  for (std::size_t i = 0; i < states.size(); ++i) {
-    copies.each[i % kMaxCellStates] = CopyState<T>{context.timeline.device,
-                                                   states[i],
-                                                   (loads ? problem.start : problem.end)[i],
-                                                   i == 0 && !at_initial ? problem.last : Dense{},
-                                                   loads,
-                                                   at_initial,
-                                                   int(stack.first.states[i].width),
-                                                   stack.directions(),
-                                                   stack.sweeps() - stack.directions(),
-                                                   stack.reverse};
-    if ((i + 1) % kMaxCellStates && i + 1 < states.size()) continue;
-    for_each(context.call, stack.sweeps() * problem.batch, stack.first.units,
-             std::exchange(copies, CopyStates<T>{}));
+  const Describe describe(context.timeline.device, problem);
+  const std::span<const Dense> given = loads ? problem.start : problem.end;
+  for (std::size_t first = 0; first < given.size(); first += kMaxCellStates) {
+    CopyStates<T> copies{describe,           loads,          loads != problem.backward,
+                         stack.directions(), stack.sweeps(), int(stack.first.units),
+                         stack.reverse};
+    for (std::size_t i = first; i < given.size() && i < first + kMaxCellStates; ++i) {
+      copies.each[i - first] = {states[i], given[i],
+                                i == 0 && !copies.at_initial ? problem.last : Dense{},
+                                int(stack.first.states[i].width)};
+    }
+    copies.describes = loads && first == 0;
+    copies.run(context.call);
   }
 }
 
@@ -171,6 +168,7 @@ void store_seed(const Call& call, std::uint64_t seed, const std::uint64_t* offse
 template <class T>
 void run_pass(Call& call, const Stack& stack, const Problem& problem,
               const std::uint64_t* seed_offset, const Frozen* frozen) {
+  call.reserve(call.machine().blas_workspace);
   HostTimeline timeline(call, problem);
   Timeline& device = timeline.device;
   const Tape tape(call, stack, problem, device.count);
@@ -178,7 +176,12 @@ void run_pass(Call& call, const Stack& stack, const Problem& problem,
   device.drops_initial = tape.drops_initial;
   device.ends = tape.ends;
   device.places = call.take<Position>(device.count);
-  describe(call, device, problem);
+  const CallContext context{call, stack, problem, timeline, tape.seed, tape.tokens};
+  std::vector<T*> states;
+  for (const Named& state : stack.first.states) {
+    states.push_back(call.take<T>(checked_product(stack.sweeps() * problem.batch, state.width)));
+  }
+  copy_states<T>(context, states, true);
   if (!problem.backward) {
     const bool draws = stack.dropout.active() || !stack.first.masks.empty();
     if (draws) store_seed(call, problem.seed, seed_offset, tape.seed);
@@ -186,13 +189,6 @@ void run_pass(Call& call, const Stack& stack, const Problem& problem,
       read_tokens(call, device, problem.x, stack.first.input_width(), tape.tokens);
     if (problem.tape) take_fingerprint(call, stack, problem.params, tape.fingerprint);
   }
-
-  const CallContext context{call, stack, problem, timeline, tape.seed, tape.tokens};
-  std::vector<T*> states;
-  for (const Named& state : stack.first.states) {
-    states.push_back(call.take<T>(checked_product(stack.sweeps() * problem.batch, state.width)));
-  }
-  copy_states<T>(context, states, true);
   zero_the_rest<T>(context);
   if (device.count) {
     Driver<T> driver(context, states, frozen);

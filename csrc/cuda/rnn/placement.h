@@ -19,7 +19,7 @@ class Placer {
   PlacedSweep place(const Sweep& sweep, std::span<T* const> states) {
     const Program& program = *sweep.program;
     const Timeline& timeline = context_.timeline.device;
-    PlacedSweep placed{&sweep, sweep.descending};
+    PlacedSweep placed{&sweep};
     place_params(placed);
     std::vector<View>& views = placed.views;
     views.resize(program.values.size());

@@ -33,7 +33,7 @@ SimpleSweep arrays_of(const PlacedSweep& placed) {
   };
   const auto slot = [&](int index) { return rows(step.slots[index]); };
   const View& vector = placed.views[step.slots[kVector]];
-  SimpleSweep simple{.descending = placed.descending,
+  SimpleSweep simple{.descending = placed.sweep->descending,
                      .weight_hh = placed.param(step.weight),
                      .bias_ih = placed.views[step.slots[kFromInput]].bias,
                      .bias_hh = placed.param(step.bias),

@@ -46,7 +46,7 @@ class PhaseRunner {
   }
 
   void multiply(const PlacedSweep& sweep, const Phase& phase, int turn) const {
-    const int step = timeline_.step_at(turn, sweep.descending);
+    const int step = timeline_.step_at(turn, sweep.sweep->descending);
     const bool hoisted = scope_ != Scope::kStep;
     const Index first = hoisted ? 0 : context_.timeline.first(step);
     const Index rows = hoisted ? timeline_.count : context_.timeline.rows(step);
@@ -112,11 +112,11 @@ class PhaseRunner {
     units_ = larger(units_, phase.units);
     whole_rows_ |= phase.is_norm() || program_.interpreted;
     for (const PlacedSweep& sweep : sweeps_) {
-      rows_ =
-          larger(rows_, scope_ == Scope::kEachRow ? timeline_.batch
-                        : scope_ == Scope::kEachPosition
-                            ? timeline_.count
-                            : context_.timeline.rows(timeline_.step_at(turn, sweep.descending)));
+      rows_ = larger(
+          rows_, scope_ == Scope::kEachRow ? timeline_.batch
+                 : scope_ == Scope::kEachPosition
+                     ? timeline_.count
+                     : context_.timeline.rows(timeline_.step_at(turn, sweep.sweep->descending)));
     }
   }
 
@@ -154,7 +154,7 @@ class PhaseRunner {
                context_.call.upload(phases.data(), phases.size()),
                int(views.size() / sweeps_.size()),
                int(phases.size() / sweeps_.size()),
-               {sweeps_.front().descending, sweeps_.back().descending},
+               {sweeps_.front().sweep->descending, sweeps_.back().sweep->descending},
                program_.activations,
                context_.seed,
                sweeps_[0].sweep->layer};

@@ -32,7 +32,6 @@ struct View {
 
 struct PlacedSweep {
   const Sweep* sweep;
-  bool descending;
   std::vector<View> views;
   std::vector<Dense> params, grads;
 

@@ -61,7 +61,7 @@ FASTRNN_INLINE int boundary_after(bool descending) {
 
 class HostTimeline {
  public:
-  Timeline device{};  // without flags and places, which `describe` fills
+  Timeline device{};  // without flags and places, which `Describe` fills
 
   HostTimeline(Call& call, const Problem& problem) {
     const Padding& padding = problem.padding;
@@ -154,23 +154,40 @@ struct RowHistory {
 };
 
 // Fills the places and, going forward, the flags and ends. Going backward those come from the tape.
-inline void describe(const Call& call, const Timeline& timeline, const Problem& problem) {
-  Padding padding = problem.padding;
-  if (padding.lengths_on_host) padding.lengths = nullptr;
-  const bool forward = !problem.backward;
-  for_each(call, 1, larger(timeline.count, timeline.batch), [=] FASTRNN_LAMBDA(Index, int at) {
+struct Describe {
+  Timeline timeline;
+  Padding padding;
+  bool forward;
+
+  Describe(const Timeline& timeline, const Problem& problem)
+      : timeline(timeline), padding(problem.padding), forward(!problem.backward) {
+    if (padding.lengths_on_host) padding.lengths = nullptr;
+  }
+
+  FASTRNN_INLINE Index threads() const { return larger(timeline.count, timeline.batch); }
+
+  FASTRNN_DEVICE void operator()(int at) const {
     if (forward && at < timeline.batch) {
-      const RowHistory history{timeline, padding, at, timeline.row_of(at)};
-      timeline.ends[at] = history.end();
-      timeline.drops_initial[at] =
-          padding.reset && history.resets_between(-1, history.next_live(0, 1));
+      timeline.ends[at] = history_of(at).end();
+      timeline.drops_initial[at] = drops_initial(at);
     }
     if (at >= timeline.count) return;
-    const int step = timeline.step_of(at), rank = at - timeline.position(0, step);
-    const RowHistory history{timeline, padding, rank, timeline.row_of(rank)};
+    const int step = timeline.step_of(at);
+    const RowHistory history = history_of(at - timeline.position(0, step));
     timeline.places[at] = {history.row, step};
     if (forward) timeline.flags[at] = history.flag(step);
-  });
-}
+  }
+
+  // Other threads of the same launch may ask.
+  FASTRNN_DEVICE bool drops_initial(int rank) const {
+    if (!forward) return timeline.drops_initial[rank];
+    const RowHistory history = history_of(rank);
+    return padding.reset && history.resets_between(-1, history.next_live(0, 1));
+  }
+
+  FASTRNN_DEVICE RowHistory history_of(int rank) const {
+    return {timeline, padding, rank, timeline.row_of(rank)};
+  }
+};
 
 }  // namespace fastrnn::cuda

@@ -62,20 +62,21 @@ Call::Call(int device, void* stream, Allocator allocator)
 
 Call::~Call() { runtime::forget_memory(); }
 
+char* Call::allocate(Index bytes) {
+  held_.push_back(allocator_(bytes + kAlignment));
+  const auto address = reinterpret_cast<std::intptr_t>(held_.back().get());
+  return reinterpret_cast<char*>(round_up(address, kAlignment));
+}
+
+void Call::reserve(Index bytes) {
+  slab_left_ = round_up(bytes, kAlignment) + kSlabBytes;
+  slab_ = allocate(slab_left_);
+}
+
 void* Call::take_bytes(Index bytes) {
-  const auto allocate = [&](Index size) {
-    held_.push_back(allocator_(size + kAlignment));
-    const auto address = reinterpret_cast<std::intptr_t>(held_.back().get());
-    return reinterpret_cast<char*>(round_up(address, kAlignment));
-  };
   const Index room = round_up(bytes + 1, kAlignment);
-  char* piece;
-  if (room > kSlabBytes / 2) {
-    piece = allocate(room);
-  } else {
-    if (room > slab_left_) slab_ = allocate(slab_left_ = kSlabBytes);
-    piece = slab_ + (slab_left_ -= room);
-  }
+  if (room > slab_left_ && room <= kSlabBytes / 2) reserve(0);
+  char* piece = room > slab_left_ ? allocate(room) : slab_ + (slab_left_ -= room);
   runtime::declare_memory(piece, bytes, true);
   return piece;
 }

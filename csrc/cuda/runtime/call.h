@@ -26,6 +26,9 @@ class Call {
   void* stream() const { return stream_; }
   const Machine& machine() const { return machine_; }
 
+  // Lets that many bytes share an allocation with the small pieces.
+  void reserve(Index bytes);
+
   template <class T>
   T* take(Index count) {
     return static_cast<T*>(take_bytes(checked_product(count, sizeof(T))));
@@ -44,6 +47,7 @@ class Call {
   }
 
  private:
+  char* allocate(Index bytes);
   void* take_bytes(Index bytes);
   void* upload_bytes(const void* data, Index bytes);
 
