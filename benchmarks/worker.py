@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing
 import os
 import pkgutil
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,8 +42,15 @@ Options = dict[str, Any]
 _jobs: dict[str, Job] = {}  # The current row's, by variant.
 
 
+def _end_with_the_parent() -> None:
+    """A parent that is killed cannot close its pools."""
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def start(threads: int, isa_cap: str | None) -> None:
     """Set what the libraries read when they are imported."""
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
     # XLA compiles each function once, for both allocators and for later runs like this one.
     cache = Path(__file__).parents[1] / "build" / "xla-cache" / f"{isa_cap or 'native'}-{threads}"
     os.environ.update(

@@ -54,7 +54,7 @@ def _training(row: Recurrent, inputs: Arrays, layer: Any, **call: Any) -> Job:
 
     def run() -> Any:
         y, final, tape = layer.forward(x, state, **call)
-        return y, final, layer.backward(tape, dy)
+        return y, final, layer.backward(tape, dy, state_grad=False)
 
     def results(out: Any) -> Arrays:
         y, final, grads = out
@@ -133,7 +133,7 @@ def char_model(row: CharModel, inputs: Arrays, threads: int) -> Job:
         tokens, targets = next(batches)
         y, state, tape = lstm.forward(tokens, state)
         value, head_grads = fastrnn.linear_sequence_loss_with_grad(y, weight, bias, targets)
-        grads = [lstm.backward(tape, head_grads.x), head_grads]
+        grads = [lstm.backward(tape, head_grads.x, state_grad=False), head_grads]
         fastrnn.train.clip_grad_norm(grads, row.max_norm)
         adam.step(grads)
         return value, *grads

@@ -26,7 +26,7 @@ Checked::Checked(const Layer& layer, const Call& call, std::span<const Dense> pa
     if (call.return_sequences) sequences_[0] = y;
     if (!call.return_sequences) problem.last = {y.data, y.dtype};
   }
-  read_states(states, allocate);
+  read_states(states, true, allocate);
   if (call.return_cells) sequences_[1] = fresh(output_shape(1), allocate);
   if (!call.keep_tape) return;
   problem.tape_bytes = tape.size.bytes(extent_.batch, taped_positions(tape));
@@ -52,7 +52,7 @@ Checked::Checked(const Layer& layer, const Call& call, std::span<const Dense> pa
 
   if (upstream.input_grad && !stack_.first.reads_tokens)
     problem.x = fresh(upstream.x_shape, allocate);
-  read_states(upstream.dstates, allocate);
+  read_states(upstream.dstates, upstream.state_grad, allocate);
   dparams_.resize(params.size());
   for (std::size_t i = 0; i < params.size(); ++i) {
     if (!upstream.param_grads[i]) continue;
@@ -170,7 +170,8 @@ void Checked::read_packing(const Array& x) {
   problem.padding.order_on_host = order.on_host;
 }
 
-void Checked::read_states(std::span<const Array> states, const Allocate& allocate) {
+void Checked::read_states(std::span<const Array> states, bool with_results,
+                          const Allocate& allocate) {
   const std::size_t count = layer_.states().size();
   if (!states.empty() && states.size() != count) {
     throw WrongType("state must have " + std::to_string(count) + " parts, got " +
@@ -186,10 +187,10 @@ void Checked::read_states(std::span<const Array> states, const Allocate& allocat
       states_[i] = {state.shaped(shape, "[layers * directions, batch, width]").dense(),
                     state.dtype};
     }
-    states_[count + i] = {allocate(shape, stack_.dtype), stack_.dtype};
+    if (with_results) states_[count + i] = {allocate(shape, stack_.dtype), stack_.dtype};
   }
   problem.start = std::span(states_).first(count);
-  problem.end = std::span(states_).last(count);
+  if (with_results) problem.end = std::span(states_).last(count);
 }
 
 Index Checked::taped_positions(const TapeRule& tape) const {

@@ -120,7 +120,7 @@ class Checked {
     Shape x_shape;
     Array tape, dy, dcells;
     std::span<const Array> dstates;
-    bool input_grad;
+    bool input_grad, state_grad;
     std::vector<bool> param_grads;
     bool summands = false;
   };
@@ -138,7 +138,7 @@ class Checked {
  private:
   void read_call(const Array& x, std::span<const Dense> params);
   void read_packing(const Array& x);
-  void read_states(std::span<const Array> states, const Allocate& allocate);
+  void read_states(std::span<const Array> states, bool with_results, const Allocate& allocate);
   Index taped_positions(const TapeRule& tape) const;
   Shape sequence_shape(Index width) const;
   Shape output_shape(std::size_t i) const;

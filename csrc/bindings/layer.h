@@ -109,7 +109,7 @@ class Layer {
 
   py::tuple backward(py::handle params, py::handle tape, const py::tuple& x_shape, py::handle dy,
                      py::handle dcells, const States& dstates_in, const py::tuple& call_in,
-                     bool input_grad, const std::optional<py::tuple>& skipped,
+                     bool input_grad, bool state_grad, const std::optional<py::tuple>& skipped,
                      py::handle device) const {
     Backend backend(device);
     Results results(backend);
@@ -121,7 +121,8 @@ class Layer {
                                     backend.view(dy, "dy"),
                                     backend.view(dcells, "dy's cells"),
                                     dstates,
-                                    input_grad};
+                                    input_grad,
+                                    state_grad};
     upstream.summands = !skipped;
     for (const py::str& name : names_) {
       upstream.param_grads.push_back(skipped && (skipped->empty() || !skipped->contains(name)));
@@ -132,7 +133,7 @@ class Layer {
       backend.run(checked, nullptr);
     }
     const py::object dx = results.next(input_grad && !stack().first.reads_tokens);
-    const py::object dstate = next_state(results);
+    const py::object dstate = next_state(results, state_grad);
     if (upstream.summands) return py::make_tuple(results.next(), dx, dstate);
     py::dict grads;
     for (std::size_t i = 0; i < names_.size(); ++i) {
@@ -248,11 +249,11 @@ class Layer {
   }
 
   // A single array, or a tuple of several.
-  py::object next_state(Results<Backend>& results) const {
-    if (layer_->states().size() == 1) return results.next();
+  py::object next_state(Results<Backend>& results, bool exists = true) const {
+    if (layer_->states().size() == 1) return results.next(exists);
     py::tuple state(layer_->states().size());
     for (std::size_t i = 0; i < state.size(); ++i)
-      PyTuple_SET_ITEM(state.ptr(), i, results.next().release().ptr());
+      PyTuple_SET_ITEM(state.ptr(), i, results.next(exists).release().ptr());
     return state;
   }
 

@@ -157,7 +157,7 @@ void forward(const Options& options, Operands& operands, const api::Allocate& al
   cpu::run(stack, checked.problem, nullptr);
 }
 
-// `wanted` is for x, then for each parameter.
+// `wanted` is for x, for all the states, and then for each parameter.
 void backward(const Options& options, Operands& operands, const api::Allocate& allocate) {
   const auto [call, params, dstates] = LayerOperands(options, operands);
   const Program& first = options.layer->stack(call.training).first;
@@ -167,9 +167,10 @@ void backward(const Options& options, Operands& operands, const api::Allocate& a
                                   operands.next("dy"),
                                   operands.next("dy's cells"),
                                   dstates,
-                                  options.wants(0)};
+                                  options.wants(0),
+                                  options.wants(1)};
   for (std::size_t i = 0; i < params.size(); ++i) {
-    upstream.param_grads.push_back(options.wants(1 + i));
+    upstream.param_grads.push_back(options.wants(2 + i));
   }
   const api::Checked checked(*options.layer, call, params, upstream, allocate);
   if (operands.have_data) cpu::run(checked.stack(), checked.problem, nullptr);

@@ -63,6 +63,7 @@ struct Problem {
   std::span<const Sequence> outputs;  // the top layer's y and any others: [B,T,D*width]
   Dense last;                         // the top layer's final h: [B,D*width]
   // For each state, [L*D,B,width]: where the pass starts from, and where it leaves the result.
+  // `end` is empty if a backward pass is not to give the states' gradients.
   std::span<const Dense> start, end;
 
   // Going backward, [B,T,width]: what the parameters' gradients are sums of. See SumProblem.

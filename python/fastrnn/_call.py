@@ -78,6 +78,7 @@ class NativeLayer(Protocol):
         dstate: tuple[A | None, ...] | None,
         call: Call,
         input_grad: bool,
+        state_grad: bool,
         skipped: tuple[str, ...] | None,
         device: Device[A],
         /,

@@ -54,7 +54,8 @@ _NAMED_OTHERWISE = {
 }
 _SIGMOID = _gate_activation("gate_activation", "sigmoid")
 _size = partial(_options.integer, low=1)
-_activation = partial(_options.choice, choices=("tanh", "relu", "linear", "sigmoid", "softsign"))
+ACTIVATIONS = "tanh", "relu", "linear", "sigmoid", "softsign"
+_activation = partial(_options.choice, choices=ACTIVATIONS)
 
 
 @dataclasses.dataclass(frozen=True)

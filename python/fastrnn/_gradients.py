@@ -14,7 +14,8 @@ class Gradients:
     >>> grads = layer.backward(tape, dy)
     >>> layer.params["weight_hh_l0"] -= 0.1 * grads.params["weight_hh_l0"]
 
-    `x` is None for tokens and with `input_grad=False`; `state` is None for layers that have none.
+    `x` is None for tokens and with `input_grad=False`; `state` is None for layers that have none
+    and with `state_grad=False`.
     `wrt` has the parameter arrays themselves, which tells `clip_grad_norm` the shared ones.
     """
 

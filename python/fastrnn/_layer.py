@@ -145,6 +145,7 @@ class Layer[State](_params.Parametrised):
         dstate: object = None,
         *,
         input_grad: bool = True,
+        state_grad: bool = True,
     ) -> Gradients:
         """Carry the gradients of y and of the final state back. A missing one counts as zeros.
 
@@ -158,10 +159,10 @@ class Layer[State](_params.Parametrised):
         if tape._runner is not runner:
             raise ValueError("tape must come from this layer's forward, got another layer's")
         input_grad = input_grad is True or _options.flag("input_grad", input_grad)
-        params, dx, initial = runner.backward(
-            self._own_params(), tape._data, tape._x_shape, dy, dstate, tape._call, input_grad
-        )
-        return Gradients(params, dx, initial, dict(self.params))
+        state_grad = state_grad is True or _options.flag("state_grad", state_grad)
+        upstream = tape._data, tape._x_shape, dy, dstate, tape._call
+        params, dx, initial = runner.backward(self._own_params(), *upstream, input_grad, state_grad)
+        return Gradients(params, dx, initial if state_grad else None, dict(self.params))
 
     def load_params(self, mapping: Values) -> None:
         """Copy values into `params`. Nothing changes unless all names and shapes are right.

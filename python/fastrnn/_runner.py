@@ -86,6 +86,7 @@ class Runner:
         dstate: object,
         call: Call,
         input_grad: bool,
+        state_grad: bool,
     ) -> Results:
         device, dtype, dcells = self.device, self.dtype, None
         if call.return_cells and dy is not None:
@@ -95,7 +96,7 @@ class Runner:
         dy = None if dy is None else convert("dy", dy, dtype)
         dstate = None if dstate is None else self._parts("dstate", dstate)
         return self.native.backward(
-            params, tape, x_shape, dy, dcells, dstate, call, input_grad, (), device
+            params, tape, x_shape, dy, dcells, dstate, call, input_grad, state_grad, (), device
         )
 
     def _steps(self, lengths: object, mask: object, reset: object) -> tuple[object, object, object]:

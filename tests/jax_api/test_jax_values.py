@@ -126,7 +126,7 @@ def test_only_the_wanted_gradients_are_computed_and_they_are_the_same():
 
     some = {"bias_hh_l0": layer.params["bias_hh_l0"]}
     assert_same(jax.grad(loss)(some), {"bias_hh_l0": jax.grad(loss)(layer.params)["bias_hh_l0"]})
-    assert "wanted=00001" in jax.jit(jax.grad(loss)).lower(some).as_text()
+    assert "wanted=000001" in jax.jit(jax.grad(loss)).lower(some).as_text()
 
 
 def test_initial_parameters_follow_the_numpy_layers_rules(dtype):
@@ -146,6 +146,7 @@ def test_a_layer_is_a_value_without_arrays():
     layer = fastrnn.jax.GRU(3, 4, reverse=True)
     assert {layer: 1}[pickle.loads(pickle.dumps(layer))] == 1
     assert layer != fastrnn.jax.GRU(3, 4)
+    assert layer == fastrnn.jax.GRU(3, 4, reverse=True, seed=5)
     assert repr(layer) == "GRU(3, 4, reverse=True)"
     params, x = layer.init(jax.random.PRNGKey(0)), np.ones((2, 5, 3))
     passed_in = jax.jit(lambda layer, params: layer.apply(params, x))(layer, params)

@@ -88,6 +88,20 @@ def test_any_layer(backend, data):
 
 
 @given(data=st.data())
+def test_leaving_out_the_states_gradient_changes_no_other(backend, data):
+    case = data.draw(independent(layer_cases(backend)))
+    force_plan(backend, **case["plan"])
+    layer = backend.layer(**case["layer"])
+    problem = random_problem(layer, **case["call"])
+    upstream = problem.pop("dy"), problem.pop("dstate")
+    _, _, tape = backend.call(layer.forward, **problem)
+    full = backend.call(layer.backward, tape, *upstream)
+    partial = backend.call(layer.backward, tape, *upstream, state_grad=False)
+    assert partial.state is None
+    assert_same((partial.params, partial.x), (full.params, full.x))
+
+
+@given(data=st.data())
 def test_any_loss(backend, data):
     case = data.draw(independent(loss_cases(backend)))
     force_plan(backend, **case["plan"])

@@ -174,7 +174,7 @@ def test_a_packed_batch_with_one_argument_wrong(backend, rng):
                     assert native.forward(layer.params, x, None, other, device)[0].shape == y.shape
                 with contextlib.suppress(*REFUSALS):
                     native.backward(
-                        layer.params, tape, x.shape, y, None, None, other, True, (), device
+                        layer.params, tape, x.shape, y, None, None, other, True, True, (), device
                     )
         for wrong in ([3, 2, 3, 1], [4, 3, 2, 0], [3, 3, 2, 2]):
             with pytest.raises(ValueError, match="batch_sizes"):

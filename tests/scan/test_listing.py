@@ -91,5 +91,5 @@ def test_a_damaged_one_is_refused_or_runs(changes):
     params = {name: np.ones(shape, "f") for name, shape in native.param_shapes().items()}
     x, call = np.ones((3, 4, int(words[1])), "f"), Call(np.array([4, 0, 2]), keep_tape=True)
     y, _, tape = native.forward(params, x, None, call, HOST)
-    grads, dx, _ = native.backward(params, tape, x.shape, y, None, None, call, True, (), HOST)
+    grads, dx, _ = native.backward(params, tape, x.shape, y, None, None, call, True, True, (), HOST)
     assert (list(grads), dx.shape) == (list(params), x.shape)

@@ -62,7 +62,7 @@ class LaneRunner {
       transfer(chunk, false);
       first = false;
     });
-    copy_states(group, false);
+    if (!call_.problem.end.empty()) copy_states(group, false);
   }
 
  private:

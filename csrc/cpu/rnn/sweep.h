@@ -25,6 +25,10 @@ class SweepRunner {
         context_{place_values<T>(sweep, {call.kernels}, call.schedule, weights, arena),
                  draw_masks(arena), sweep.program->activations, sweep.direction, call.problem.seed},
         phases_(sweep, call.kernels, context_, weights, call.schedule.has_resets(), arena) {
+    // In a listed program, other results may follow from a state's gradient.
+    if (call.problem.end.empty() && !sweep.program->interpreted) {
+      unwanted_ = &context_.views[sweep.pass->states[0].next];
+    }
     if (sweep.program->taped.empty()) return;
     const View<T>& first = context_.views[sweep.program->taped[0]];
     if (first.counter == Cursor::kInSchedule) records_ = {first.data, first.stride};
@@ -66,7 +70,9 @@ class SweepRunner {
     }
   }
 
-  void end(const Group& group) const { store_states(group); }
+  void end(const Group& group) const {
+    if (!call_.problem.end.empty()) store_states(group);
+  }
 
   // For a shard that has no chunk.
   void zero_sums(Index shard, const Executor<T>& executor) const {
@@ -80,6 +86,7 @@ class SweepRunner {
     Cursor cursor;
     Index slot, rows = 0;
     Index prefetched, prefetched_rows;  // the positions whose records are needed next
+    const View<T>* unread = nullptr;    // no product needs to write it
   };
 
   // A billion weights, which take about a tenth of a second to come from memory.
@@ -258,9 +265,13 @@ class SweepRunner {
     // A backward step ends with its product, so what that can fetch is the next step's.
     const bool ahead = call_.problem.backward && i + 1 < chunk.slots;
     const Index prefetched = ahead ? chunk.nth_slot(i + 1, descending_) : slot;
-    return {
-        call_.cursor_at(group.offsets[slot], chunk, descending_ ? group.slots - 1 - slot : slot),
-        slot, group.live(slot), group.offsets[prefetched], group.live(prefetched)};
+    const Index turn = descending_ ? group.slots - 1 - slot : slot;
+    return {call_.cursor_at(group.offsets[slot], chunk, turn),
+            slot,
+            group.live(slot),
+            group.offsets[prefetched],
+            group.live(prefetched),
+            turn + 1 == group.slots ? unwanted_ : nullptr};
   }
 
   // It returns when all its tasks have ended; there is no other synchronisation.
@@ -281,7 +292,7 @@ class SweepRunner {
         bound.stage(bound, step.cursor, area);
       } else if (bound.phase->op == Op::kCarry) {
         reset(group, step.slot + !descending_, bound.to->at(step.cursor), area);
-      } else {
+      } else if (bound.to != step.unread) {
         phases_.run(bound, step.cursor, area, hints(step, area, bound.units));
       }
     }
@@ -303,6 +314,7 @@ class SweepRunner {
   const StageContext<T> context_;
   const Phases<T> phases_;
   Rows<T> records_;
+  const View<T>* unwanted_ = nullptr;  // the gradient that the last step would leave in h
 };
 
 }  // namespace fastrnn::cpu

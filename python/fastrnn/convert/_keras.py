@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .._description import GateActivation
+from .._description import ACTIVATIONS, GateActivation
 from .._layer import Layer
 from ._weights import KERAS_GATES, Weights, build_layer, hard_sigmoid
 
 _LAYERS = ("SimpleRNN", "LSTM", "GRU", "RNN")
-_CELLS = {"SimpleRNNCell": "RNN", "GRUCell": "GRU", "LSTMCell": "LSTM"}
-_ACTIVATIONS = ("tanh", "relu", "linear", "sigmoid", "softsign")
+CELLS = {"SimpleRNNCell": "RNN", "GRUCell": "GRU", "LSTMCell": "LSTM"}
 # The modules of Keras 3, of Keras 2.13 to 2.15 and of tf_keras, less TensorFlow 1's namesake cells.
 _OWN_MODULE = re.compile(r"(?:tf_)?keras\.src\.(?!.*legacy_cells)")
 _KERAS_2_HARD_SIGMOIDS = ("activations", "backend", "legacy.backend")  # their modules
@@ -118,14 +117,14 @@ def cell_options(layer: Any, cell: Any, slope: float | None = None) -> dict[str,
             )
         return found
 
-    if (found := _name(type(cell))) not in _CELLS:
+    if (found := _name(type(cell))) not in CELLS:
         raise TypeError(
-            f"the cell of layer {layer.name!r} must be Keras's {', '.join(_CELLS)}, got {found}"
+            f"the cell of layer {layer.name!r} must be Keras's {', '.join(CELLS)}, got {found}"
         )
-    options = {"cell": _CELLS[found], "units": cell.units}
+    options = {"cell": CELLS[found], "units": cell.units}
     if found == "SimpleRNNCell":
-        return options | {"nonlinearity": activation("activation", *_ACTIVATIONS)}
-    options["activation"] = activation("activation", *_ACTIVATIONS)
+        return options | {"nonlinearity": activation("activation", *ACTIVATIONS)}
+    options["activation"] = activation("activation", *ACTIVATIONS)
     gate: GateActivation = activation("recurrent_activation", "sigmoid", "hard_sigmoid")
     if gate == "hard_sigmoid":
         module = cell.recurrent_activation.__module__.partition(".src.")[2]

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core.primitives import convert_element_type_p
 
-from .. import _usage
 from .._scan.graph import Unsupported
+from .._scan.report import Report
 from .._scan.sweep import Sweep
 from .._scan.tracer import Tracer
 from . import _xla
@@ -40,19 +40,15 @@ def scan(
     # This raises JAX's own errors, and gives the carry the types that it has there.
     types = jax.eval_shape(plain, init, xs)
     steps = len(leaves[0]) if (leaves := jax.tree.leaves(xs)) else length
-    name = getattr(f, "__name__", type(f).__name__)
+    report = Report("jax", "scan", f)
     if not steps:
         return plain(init, xs)
     try:
         results = _fused(f, init, xs, steps, reverse, types)
     except Unsupported as reason:
-        message = f"fastrnn.jax.scan cannot fuse {name}: it {reason}"
-        if strict:
-            raise NotImplementedError(message) from None
-        warnings.warn(f"{message}. It runs in jax.lax.scan.", stacklevel=2)
-        _usage.count(f"scan({name})", f"it {reason}")
+        warnings.warn(f"{report.refused(reason, strict)}. It runs in jax.lax.scan.", stacklevel=2)
         return plain(init, xs)
-    _usage.count(f"scan({name})")
+    report.fused()
     return results
 
 

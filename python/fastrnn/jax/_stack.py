@@ -12,7 +12,7 @@ from .._call import NativeLayer
 from .._description import Description
 from .._scan.layers import Arguments, Layers
 from .._scan.sweep import Sweep
-from . import _xla
+from ._passes import Passes
 from ._primitives import Inputs, Names, Plain, jvp_of
 from ._sweeps import Scanned
 
@@ -43,22 +43,14 @@ class Stack:
         return _cpu.Layer(**self._layer_options)
 
     def forward(self, inputs: Inputs, wanted: Names) -> tuple[list[Array], list[Array]]:
-        rest = [inputs.get(name) for name in (*self.native.state_widths(), "x", "mask", "reset")]
-        results = self._call({"pass": "forward", "keep_tape": bool(wanted)}, inputs, rest)
-        return (results[:-1], results[-1:]) if wanted else (results, [])
+        return self._passes.forward(inputs, bool(wanted))
 
     def backward(
         self, inputs: Inputs, saved: list[Array], cotangents: list[Array | None], wanted: Names
     ) -> Inputs:
-        states, params = self.native.state_widths(), self.native.param_shapes()
-        dy, *dstates = cotangents
-        dcells = dstates.pop() if self.return_cells else None
-        outer, inner = inputs["x"].shape[:2]
-        flags = _xla.flags(name in wanted for name in ("x", *params))
-        options = {"pass": "backward", "wanted": flags, "outer": outer, "inner": inner}
-        grads = self._call(options, inputs, [*dstates, *saved, dy, dcells])
-        names = [name for name in ("x", *states, *params) if name in wanted or name in states]
-        return dict(zip(names, grads, strict=True))
+        summed = {name: name in wanted for name in self.native.param_shapes()}
+        grads, sums = self._passes.backward(inputs, saved, cotangents, wanted, summed.values())
+        return grads | dict(zip(filter(summed.get, summed), sums, strict=True))
 
     def jvp(self, inputs: Inputs, tangents: Inputs) -> tuple[Sequence[Array], Sequence[Array]]:
         if self.plain:  # Keras's loop can run on any platform, and knows the masks of its gates
@@ -122,10 +114,8 @@ class Stack:
             for y, axis in zip(run(valid), self.row_axes()[1], strict=True)
         ]
 
-    def _call(
-        self, options: Mapping[str, object], inputs: Inputs, rest: Sequence[Array | None]
-    ) -> list[Array]:
-        first = "lengths", "seed", *self.native.constant_shapes(), *self.native.param_shapes()
+    @property
+    def _passes(self) -> Passes:
         returned = {"return_sequences": self.return_sequences, "return_cells": self.return_cells}
-        operands = [*(inputs.get(name) for name in first), *rest]
-        return _xla.call({**options, **returned, **self._layer_options}, operands)
+        held = *self.native.constant_shapes(), *self.native.param_shapes()
+        return Passes(returned | self._layer_options, held, tuple(self.native.state_widths()))

@@ -8,7 +8,8 @@ from jax import Array
 
 from .._scan.listing import Listing
 from .._scan.sweep import Sweep, summed_by_name
-from . import _primitives, _xla
+from . import _primitives
+from ._passes import Passes
 from ._primitives import Inputs, Names
 
 
@@ -27,21 +28,15 @@ class Scanned:
         return _primitives.run(self, {name: inputs[name] for name in names if name in inputs})
 
     def forward(self, inputs: Inputs, wanted: Names) -> tuple[list[Array], list[Array]]:
-        rest = [inputs.get(name) for name in (*self.sweep.state_names, "x", "mask", "reset")]
-        options = {"pass": "forward", "keep_tape": bool(wanted)}
-        results = self._call(self.sweep.listing(wanted), options, inputs, rest)
-        return (results[:-1], results[-1:]) if wanted else (results, [])
+        return self._passes(self.sweep.listing(wanted), inputs).forward(inputs, bool(wanted))
 
     def backward(
         self, inputs: Inputs, saved: list[Array], cotangents: list[Array | None], wanted: Names
     ) -> Inputs:
-        listing, (dy, *dstates) = self.sweep.listing(wanted), cotangents
-        outer, inner = inputs["x"].shape[:2]
-        flags = _xla.flags(["x" in wanted, *listing.summed])
-        options = {"pass": "backward", "wanted": flags, "outer": outer, "inner": inner}
-        grads = self._call(listing, options, inputs, [*dstates, *saved, dy, None])
-        names = ["x"] * ("x" in wanted) + list(self.sweep.state_names)
-        found = dict(zip(names, grads, strict=False)) | summed_by_name(listing, grads[len(names) :])
+        listing = self.sweep.listing(wanted)
+        passes = self._passes(listing, inputs)
+        found, sums = passes.backward(inputs, saved, cotangents, wanted, listing.summed)
+        found |= summed_by_name(listing, sums)
         return {n: found[n] if n in found else jnp.zeros_like(inputs[n]) for n in wanted}
 
     def jvp(self, inputs: Inputs, tangents: Inputs) -> tuple[Sequence[Array], Sequence[Array]]:
@@ -56,13 +51,6 @@ class Scanned:
     def with_nan_rows(self, run: _primitives.Plain, inputs: Inputs) -> Sequence[Array]:
         return run(inputs)  # only a layer's lengths come here, and the layer has seen to them
 
-    def _call(
-        self,
-        listing: Listing,
-        options: Mapping[str, object],
-        inputs: Inputs,
-        rest: Sequence[Array | None],
-    ) -> list[Array]:
-        first = [inputs.get(name) for name in ("lengths", "seed", *listing.params)]
-        own = self.sweep.options(listing, inputs["x"].dtype.name)
-        return _xla.call({**options, **own}, [*first, *rest])
+    def _passes(self, listing: Listing, inputs: Inputs) -> Passes:
+        options = self.sweep.options(listing, inputs["x"].dtype.name)
+        return Passes(options, listing.params, self.sweep.state_names)

@@ -1,5 +1,6 @@
 """The recurrent layers. They hold options, and no arrays."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
@@ -27,7 +28,9 @@ class Layer[State]:
 
     def __init__(self, input_size: int, hidden_size: int, num_layers: int, /, **options: object):
         sizes = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
-        self._description = description = Description.of(self._cell, sizes | options)
+        # Keys take the seed's place, so it must not tell layers apart.
+        description = dataclasses.replace(Description.of(self._cell, sizes | options), seed=None)
+        self._description = description
         if description.device != "cpu":
             raise ValueError(f"device must be 'cpu' in fastrnn.jax, got {description.device!r}")
         native = Stack(description).native

@@ -16,11 +16,12 @@ from keras.src import backend
 from .. import _cpu
 from .._call import Call, NativeLayer
 from .._description import Description
+from ..convert._keras import CELLS
 from ..convert._weights import KERAS_GATES, OUR_GATES, reorder_gates
 
 type Tensor = Any  # of Keras's back end
 
-_CELLS = {"RNN": "SimpleRNNCell", "LSTM": "LSTMCell", "GRU": "GRUCell"}
+_CELLS = {kind: name for name, kind in CELLS.items()}
 
 
 @functools.lru_cache(maxsize=256)
@@ -68,8 +69,10 @@ class Sweep:
         params, (dy, *dstates) = self._params(inputs), cotangents
         upstream = tape, inputs["x"].shape, dy, None, tuple(dstates), self._call(inputs)
         skipped = tuple(name for name in params if name not in wanted)
-        grads, dx, initial = self.native.backward(params, *upstream, "x" in wanted, skipped, device)
-        grads |= zip(("x", *self.native.state_widths()), (dx, *_listed(initial)), strict=True)
+        states = self.native.state_widths()
+        flags = "x" in wanted, any(name in wanted for name in states), skipped
+        grads, dx, initial = self.native.backward(params, *upstream, *flags, device)
+        grads |= zip(("x", *states), (dx, *_listed(initial)), strict=True)
         return [grads[name] for name in wanted]
 
     def _params(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

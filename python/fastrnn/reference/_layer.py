@@ -102,6 +102,7 @@ class Layer:
         dstate: Any = None,
         *,
         input_grad: bool = True,
+        state_grad: bool = True,
     ) -> Gradients:
         batch, steps, _ = tape.input_shapes[0]
         grads = {name: np.zeros_like(value) for name, value in self.params.items()}
@@ -130,7 +131,7 @@ class Layer:
                         s[run, step.rows] = np.where(step.continues, old, 0)
         wanted = input_grad and not self.config["tokens"]
         dx_or_none = self._swap_if_time_major(dout) if wanted else None
-        return Gradients(grads, dx_or_none, _join_state(dstate))
+        return Gradients(grads, dx_or_none, _join_state(dstate) if state_grad else None)
 
     def _factors(
         self, run: int, batch: int, steps: int, seed: int, training: bool

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._call import Call
 from . import _deferred, _higher, _private
-from ._dispatch import Differentiable, are_usual, beyond_the_kernels, in_memory
+from ._gradients import Differentiable, are_usual, beyond_the_kernels, in_memory
 from ._layer import PLAIN, PLAIN_TAPED, Declined, Layer, Passes, Tensors
 
 

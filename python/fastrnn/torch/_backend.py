@@ -4,9 +4,9 @@ import contextlib
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -70,12 +70,10 @@ class Backend(Device[Tensor]):
         return (array if array.dtype is wanted else array.to(wanted)).contiguous()
 
     def dense(self, name: str, tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else self.array(name, tensor.contiguous())
+        return None if tensor is None else self.array(name, *dense([tensor]))
 
     def rows(self, name: str, tensor: Tensor) -> Tensor:
-        """Only the last axis has to be contiguous."""
-        usable = tensor.is_contiguous() or tensor.stride(-1) == 1
-        return self.array(name, tensor if usable else tensor.contiguous())
+        return self.array(name, rows(tensor))
 
 
 class Cpu(Backend):
@@ -158,3 +156,19 @@ def _has_cuda() -> bool:
 
 def backend_of(device: torch.device) -> Backend:
     return kind_of(device)(device)
+
+
+# A view may carry a minus sign that has not been applied to its memory.
+
+
+def dense(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    for tensor in tensors:
+        if tensor is not None and (not tensor.is_contiguous() or tensor.is_neg()):
+            return tuple([t if t is None else t.resolve_neg().contiguous() for t in tensors])
+    return tuple(tensors)
+
+
+def rows(tensor: Tensor) -> Tensor:
+    """Only the last axis has to be contiguous."""
+    usable = (tensor.is_contiguous() or tensor.stride(-1) == 1) and not tensor.is_neg()
+    return tensor if usable else tensor.resolve_neg().contiguous()

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._call import Criterion
 from . import _private
 from ._backend import CPU
-from ._dispatch import Differentiable, beyond_the_kernels, is_eager, unsupported
+from ._dispatch import is_eager
+from ._gradients import Differentiable, beyond_the_kernels, unsupported
 
 _TYPES = torch.float32, torch.float64  # a float32 gradient would be twice the size of half logits
 

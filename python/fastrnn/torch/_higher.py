@@ -12,7 +12,8 @@ from .._call import Call
 from .._scan.layers import Arguments, Layers
 from . import _originals, _private, _sweeps
 from ._arguments import working_type
-from ._dispatch import are_plain, in_memory, spread
+from ._dispatch import are_plain
+from ._gradients import in_memory, spread
 from ._layer import Optionals, Passes, Tensors
 
 

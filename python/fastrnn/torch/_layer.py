@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from .._call import Call, Results
 from .._description import Description
-from ._backend import Backend, backend_of
+from ._backend import Backend, backend_of, dense, rows
 
 type Tensors = Sequence[Tensor]
 type Optionals = Sequence[Tensor | None]
@@ -146,8 +146,9 @@ class Layer:
         if not deferred and not all(wanted[3:]):
             skipped = tuple(name for i, name in enumerate(self.names, 3) if not wanted[i])
         arguments = dense(params), tape, x_shape, dy, dcells, dense(gradients), call
+        flags = wanted[0], wanted[1] or wanted[2], skipped
         with self.backend.running(self.backward_label):
-            dparams, dx, dstate = self.native.backward(*arguments, wanted[0], skipped, self.backend)
+            dparams, dx, dstate = self.native.backward(*arguments, *flags, self.backend)
         dh, dc = dstate if self.has_two_states else (dstate, None)
         inputs = dx, dh if wanted[1] else None, dc if wanted[2] else None
         return (*inputs, dparams) if deferred else (*inputs, *map(dparams.get, self.names))
@@ -164,19 +165,3 @@ def converted(backend: Backend, call: Call) -> Call:
         None if order is None else backend.integers("sorted_indices", order),
         *call[5:],
     )
-
-
-# A view may carry a minus sign that has not been applied to its memory.
-
-
-def dense(tensors: Optionals) -> tuple[Any, ...]:
-    for tensor in tensors:
-        if tensor is not None and (not tensor.is_contiguous() or tensor.is_neg()):
-            return tuple([t if t is None else t.resolve_neg().contiguous() for t in tensors])
-    return tuple(tensors)
-
-
-def rows(tensor: Tensor) -> Tensor:
-    """Only the last axis has to be contiguous."""
-    usable = (tensor.is_contiguous() or tensor.stride(-1) == 1) and not tensor.is_neg()
-    return tensor if usable else tensor.resolve_neg().contiguous()

@@ -8,16 +8,15 @@ from torch import Tensor
 
 from ._arguments import working_type
 from ._backend import backend_of, kind_of
-from ._dispatch import (
+from ._gradients import (
     Differentiable,
     beyond_the_kernels,
-    composite,
     in_memory,
-    kernel,
     needs_autograd,
     spread,
     unsupported,
 )
+from ._operators import composite, kernel
 
 
 def loss_and_grads(

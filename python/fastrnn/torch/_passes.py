@@ -15,8 +15,9 @@ from torch import Tensor
 
 from .. import _cpu
 from .._call import Call, Shapes
-from ._dispatch import kernel, spread
+from ._gradients import spread
 from ._layer import Layer, Optionals, Tensors
+from ._operators import kernel
 from ._spec import description_of
 
 

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from . import _private
+from ._dispatch import PLAIN_TYPES
 
 # What a cell may ask of a tensor. None of them depends on its values.
 _METADATA = frozenset([
@@ -22,7 +23,6 @@ _METADATA = frozenset([
     "layout", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "is_complex", "is_nested",
     "is_contiguous", "type", "result_type", "_set_grad_enabled",
 ])  # fmt: skip
-_PLAIN = Tensor, torch.nn.Parameter
 _LITERALS = frozenset(
     [
         int,
@@ -159,7 +159,11 @@ class Recorder(TorchFunctionMode):
         self.fault = self.fault or fault
 
     def _add(self, tensor: Tensor) -> int:
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
+        if (
+            type(tensor) not in PLAIN_TYPES
+            or tensor.layout is not torch.strided
+            or tensor.is_nested
+        ):
             self._refuse("uses a sparse or nested tensor, or a subclass")
         self._slots[id(tensor)] = slot = len(self.tensors)
         self.tensors.append(tensor)  # which also keeps its address from being used again

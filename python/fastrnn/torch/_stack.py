@@ -6,7 +6,9 @@ from torch import Tensor
 from .._call import Call
 from ._autograd import Recurrence
 from ._backend import kind_of
-from ._dispatch import composite, has_memory, needs_autograd
+from ._dispatch import has_memory
+from ._gradients import needs_autograd
+from ._operators import composite
 from ._passes import Operators
 
 

@@ -16,9 +16,9 @@ from .._call import Call, NativeLayer
 from .._scan.listing import Listing
 from .._scan.sweep import Operands, Sweep, summed_by_name
 from . import _private
-from ._backend import Backend, backend_of
-from ._dispatch import in_memory, primal_of
-from ._layer import Optionals, Tensors, converted, dense, rows
+from ._backend import Backend, backend_of, dense, rows
+from ._gradients import in_memory, primal_of
+from ._layer import Optionals, Tensors, converted
 from ._vmap import mapped
 
 type Names = tuple[str, ...]
@@ -181,10 +181,9 @@ class _Backward(torch.autograd.Function):
         )
         upstream = dy if dy is None else rows(dy), None, dense(dstates), use.call(backend, operands)
         params = dense([operands[name] for name in listing.params])
+        flags = "x" in use.wanted, any(n in use.wanted for n in use.sweep.state_names), skipped
         with backend.running("fastrnn::scan_backward"):
-            sums, dx, dstate = native.backward(
-                params, tape, x.shape, *upstream, "x" in use.wanted, skipped, backend
-            )
+            sums, dx, dstate = native.backward(params, tape, x.shape, *upstream, *flags, backend)
         found = summed_by_name(listing, list(sums.values())) | {"x": dx}
         found |= zip(use.sweep.state_names, dstate if len(dstates) > 1 else [dstate], strict=True)
         return tuple(

@@ -9,9 +9,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .. import _options, _usage
+from .. import _options
 from .._call import Call
 from .._scan.graph import Unsupported
+from .._scan.report import Report
 from .._scan.sweep import Sweep
 from . import _private, _purity, _sweeps
 from ._arguments import as_tensor
@@ -86,21 +87,18 @@ def _run(
     loop = Loop(xs, state, call, scan.batch_first, scan.reverse)
     if loop.length < 2 or not xs.numel():  # there is nothing to gain
         return loop.run(scan.cell, constants)
-    name = getattr(scan.cell, "__name__", type(scan.cell).__name__)
+    report = Report("torch", "Scan", scan.cell)
     try:
         results = _fused(scan, loop, constants)
     except Unsupported as reason:
-        message = f"fastrnn.torch.Scan cannot fuse {name}: it {reason}"
-        if scan.strict:
-            raise NotImplementedError(message) from None
+        message = report.refused(reason, scan.strict)
         if not scan._has_warned:
             warnings.warn(
                 f"{message}. It runs as a plain loop.", stacklevel=2, skip_file_prefixes=_LIBRARIES
             )
             scan._has_warned = True
-        _usage.count(f"Scan({name})", f"it {reason}")
         return loop.run(scan.cell, constants)
-    _usage.count(f"Scan({name})")
+    report.fused()
     return results
 
 
