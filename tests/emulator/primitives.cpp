@@ -190,7 +190,8 @@ void post(std::uint32_t* to, std::uint32_t word) {
 }
 
 // Readers may see a part of it.
-void post(Words* to, const Words& vector) {
+void post(bool sends, Words* to, const Words& vector) {
+  if (!sends) return;
   check_global(to, sizeof *to);
   for (int i : {2, 0, 3, 1}) post(&(*to)[i], vector[i]);
 }
@@ -200,9 +201,8 @@ Words poll(const Words* from) {
   return *from;
 }
 
-Words poll_again(const Words* from, const Words& seen) {
+void idle_while(const Words* from, const Words& seen) {
   if (!memcmp(from, &seen, sizeof seen)) spin(from);
-  return poll(from);
 }
 
 void prefetch(const void* address) { check_global(address, 1); }

@@ -16,7 +16,7 @@ BARRIERS = [
     r"sync_warp\(\);",
     r"sync_cluster\(\);",
     r"await_inbox\([^;]*;",
-    r"complete &= [^;]*;",
+    r"bits = bits >> 1[^;]*;",
 ]
 
 

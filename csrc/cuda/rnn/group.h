@@ -31,10 +31,11 @@ struct Member {
     const int task = job.first_task + group;
     direction = task >= plan.tasks_per_direction;
     first_rank = (task - direction * plan.tasks_per_direction) * plan.laps * plan.rows;
-    has_unit = pinned(int(thread_index() < plan.rows * plan.units));
+    const unsigned stepper = thread_index() - plan.first_stepper;
+    has_unit = pinned(int(stepper < unsigned(plan.rows * plan.units)));
     warp_has_units = uniform(has_unit);
-    local_row = minimum(thread_index() / plan.units, plan.rows - 1);
-    local_unit = thread_index() % plan.units;
+    local_row = minimum(int(stepper / plan.units), plan.rows - 1);
+    local_unit = stepper % plan.units;
     unit = has_unit ? slice * plan.units + local_unit : plan.hidden;
   }
 
@@ -61,8 +62,11 @@ class Exchange {
       : plan_(job.plan),
         has_unit_(member.has_unit),
         place_(pinned(place_of(member, part))),
-        mailboxes_(job.buffers.mail + Index(member.group) * plan_.slots * plan_.mailbox_vectors),
-        own_mail_(kForward ? 0 : member.slice * plan_.read_vectors) {
+        mailboxes_(
+            advanced(job.buffers.mail + Index(member.group) * plan_.slots * plan_.mailbox_vectors,
+                     keep(0), 16)),
+        own_mail_(
+            own((kForward ? 0 : member.slice * plan_.sheets * kSheetVectors) + thread_index())) {
     // Padding in the operand meets zero weights, but 0 · NaN would still be NaN.
     for (int at = plan_.operand_offset + 16 * thread_index(); at < plan_.terms_offset;
          at += 16 * block_threads()) {
@@ -105,23 +109,24 @@ class Exchange {
           send_to_peer(first_peer_ + peer, address & ~15, vector, inbox(slot));
       }
     } else if (has_unit_) {
-      post(reinterpret_cast<std::uint32_t*>(mailbox(slot)) + place_,
+      post(advanced(reinterpret_cast<std::uint32_t*>(mail(slot, 0)), place_, 4),
            Stamp(sending_.round).on(value));
     }
   }
 
   // The terms of units `first` to `first` + 3 of the whole layer.
-  FASTRNN_DEVICE void send_terms(int row, int first, const Floats& values) const {
+  FASTRNN_DEVICE void send_terms(bool exists, int row, int first, const Floats& values) const {
     const unsigned owner = route() == Route::kBlock ? 0 : quotient(first);
     const unsigned place = place_ + row * terms_stride_ + (first - owner * units_) * sizeof(float);
     const int slot = sending_.slot;
     if (route() == Route::kBlock) {
-      in_shared<Floats>(slot_address(slot) + place) = values;
+      if (exists) in_shared<Floats>(slot_address(slot) + place) = values;
     } else if (route() == Route::kCluster) {
-      send_to_peer(owner, slot_address(slot) + place, bits_as<Words>(values), inbox(slot));
+      if (exists)
+        send_to_peer(owner, slot_address(slot) + place, bits_as<Words>(values), inbox(slot));
     } else {
       const Stamp stamp(sending_.round);
-      post(mailbox(slot) + (owner * plan_.read_vectors + place / 16),
+      post(exists, mail(slot, owner * block_mail_ + place / 16),
            Words{{stamp.on(values[0]), stamp.on(values[1]), stamp.on(values[2]),
                   stamp.on(values[3])}});
     }
@@ -163,6 +168,7 @@ class Exchange {
   // The kernels for any route have more options too, and no registers to spare.
   static constexpr int kMailInFlight = kRoute == kAnyRoute ? 4 : 8;
   static FASTRNN_DEVICE int keep(int value) { return kRoute == kAnyRoute ? value : uniform(value); }
+  static FASTRNN_DEVICE int own(int value) { return kRoute == kAnyRoute ? value : pinned(value); }
 
   struct Cursor {
     int slot = 0, round = 0;  // of all the slots; only the parity counts
@@ -176,49 +182,71 @@ class Exchange {
 
   // In a slot: of this thread's operand, or of its warp's terms. Operands in the mail count words.
   FASTRNN_DEVICE int place_of(const Member& member, int part) const {
-    if (!kForward) return (member.slice * plan_.parts + part) * plan_.rows * plan_.terms_stride;
-    return route() == Route::kGrid ? member.local_row * plan_.inputs + member.unit
-                                   : member.local_row * plan_.operand_stride + member.unit * kSize;
+    const int term = member.slice * plan_.parts + part,
+              term_bytes = plan_.rows * plan_.terms_stride;
+    if (route() != Route::kGrid) {
+      return kForward ? member.local_row * plan_.operand_stride + member.unit * kSize
+                      : term * term_bytes;
+    }
+    if (!kForward) return term / plan_.terms * kSheetVectors * 16 + term % plan_.terms * term_bytes;
+    const int words = 4 * plan_.mail_width;
+    return member.unit / words * 4 * kSheetVectors + member.local_row * words + member.unit % words;
   }
 
-  // Forward by the words of a row in the mail, backward by a slice's units. A division is slow.
+  // By a slice's units. A division is slow.
   FASTRNN_DEVICE unsigned quotient(unsigned n) const { return std::uint64_t(n) * inverse_ >> 32; }
 
+  // How many sheets hold a vector for this thread.
+  FASTRNN_DEVICE int count_mail() const {
+    if (route() != Route::kGrid) return 0;
+    const int width = plan_.mail_width, line = thread_index() / width;
+    if (line >= (kForward ? plan_.rows : plan_.terms)) return 0;
+    return kForward ? (plan_.read_vectors / plan_.rows - thread_index() % width + width - 1) / width
+                    : (plan_.slices * plan_.parts - line + plan_.terms - 1) / plan_.terms;
+  }
+
+  // Where its first one goes in the operand.
+  FASTRNN_DEVICE int place_mail() const {
+    if (route() != Route::kGrid) return 0;
+    const int width = plan_.mail_width;
+    return thread_index() / width * plan_.operand_stride + thread_index() % width * 4 * kSize;
+  }
+
   FASTRNN_DEVICE void fetch_mail(Cursor at, int operand) const {
-    const int padding = plan_.operand_stride - plan_.inputs * kSize;
     Stamp(at.round).collect<kMailInFlight>(
-        mailbox(at.slot), thread_index(), kPersistentThreads, plan_.read_vectors,
-        [&](int i, const Words& words) {
-          const int address = operand + 4 * i * kSize + quotient(4 * i) * padding;
-          in_shared<Packet<Element, 4>>(address) = Stamp::opened<Element>(words);
+        mail(at.slot, own_mail_), mail_count_, [&](int sheet, bool exists, const Words& words) {
+          const auto values = Stamp::opened<Element>(words);
+          const int address = operand + mail_place_ + sheet * sheet_bytes_;
+          if (exists) in_shared<Packet<Element, 4>>(address) = values;
         });
   }
 
   // Folds the group's many terms into plan.terms of them, in a fixed order.
   FASTRNN_DEVICE void add_up_mail(Cursor at, int terms) const {
-    const int stride = slot_bytes_ >> 4;
-    if (thread_index() >= stride) return;
     Floats sum{};
-    Stamp(at.round).collect<kMailInFlight>(mailbox(at.slot) + own_mail_, thread_index(), stride,
-                                           plan_.read_vectors, [&](int, const Words& words) {
+    Stamp(at.round).collect<kMailInFlight>(mail(at.slot, own_mail_), mail_count_,
+                                           [&](int, bool, const Words& words) {
                                              const Floats term = Stamp::opened<float>(words);
                                              FASTRNN_UNROLL
                                              for (int i = 0; i < 4; ++i) sum[i] += term[i];
                                            });
-    in_shared<Floats>(terms + 16 * thread_index()) = sum;
+    if (mail_count_) in_shared<Floats>(terms + 16 * thread_index()) = sum;
   }
 
   FASTRNN_DEVICE int slot_address(int slot) const { return first_slot_ + slot * slot_bytes_; }
   FASTRNN_DEVICE int inbox(int slot) const { return inboxes_ + slot * kInboxBytes; }
-  FASTRNN_DEVICE Words* mailbox(int slot) const {
-    return mailboxes_ + slot * plan_.mailbox_vectors;
+  FASTRNN_DEVICE Words* mail(int slot, int vector) const {
+    return advanced(mailboxes_, slot * mailbox_vectors_ + vector, sizeof(Words));
   }
 
   const Plan& plan_;
   const bool has_unit_;
   const int place_;
   Words* const mailboxes_;
-  const int own_mail_;
+  const int own_mail_, mail_count_ = own(count_mail()), mail_place_ = own(place_mail());
+  const int mailbox_vectors_ = keep(plan_.mailbox_vectors),
+            block_mail_ = keep(plan_.sheets * kSheetVectors);
+  const int sheet_bytes_ = keep(plan_.mail_width * 4 * kSize);  // of a row of the operand
 
   // The last thread is the least likely to have a unit.
   const bool is_messenger_ = pinned(thread_index() == plan_.threads - 1);
@@ -233,7 +261,7 @@ class Exchange {
   const int outbox_ = pinned(shared_address(plan_.outbox_offset) + thread_index() * kSize);
   const int first_peer_ = pinned(has_unit_ ? thread_index() % kLanes : kMaxCluster);
   const unsigned units_ = keep(plan_.units), terms_stride_ = keep(plan_.terms_stride);
-  const unsigned inverse_ = keep(~0u / (kForward ? plan_.inputs : plan_.units) + 1);
+  const unsigned inverse_ = keep(~0u / plan_.units + 1);
 
   Cursor sending_, receiving_;
 };

@@ -2,6 +2,7 @@
 // last bit of each word says which round it belongs to, and readers poll the words themselves.
 #pragma once
 
+#include "cuda/runtime/plan.h"
 #include "cuda/runtime/primitives.h"
 
 namespace fastrnn::cuda {
@@ -23,46 +24,38 @@ class Stamp {
   }
 
   template <class Element>
-  static FASTRNN_DEVICE Packet<Element, 4> opened(const Words& words) {
-    Packet<Element, 4> values;
-    FASTRNN_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (sizeof(Element) == 2) {
-        values[i] = {std::uint16_t(words[i] >> 16)};
-      } else {
-        values[i] = bits_as<Element>(words[i] & ~1u);
-      }
+  static FASTRNN_DEVICE Packet<Element, 4> opened(const Words& w) {
+    if constexpr (sizeof(Element) == 2) {
+      const auto pair = [&](int i) { return w[i] >> 16 | (w[i + 1] & 0xffff0000); };
+      return bits_as<Packet<Element, 4>>(Packet<std::uint32_t, 2>{{pair(0), pair(2)}});
+    } else {
+      return bits_as<Packet<Element, 4>>(Words{{w[0] & ~1u, w[1] & ~1u, w[2] & ~1u, w[3] & ~1u}});
     }
-    return values;
   }
 
-  // Waits for vectors first, first + stride, ... below count, and calls take(index, words) in
-  // order.
+  // Waits for a thread's `count` vectors, one in each sheet, and calls take(sheet, exists, words)
+  // in order. It may go on for a few sheets more, with zeros.
   template <int kInFlight, class Take>
-  FASTRNN_DEVICE void collect(const Words* mail, int first, int stride, int count,
-                              const Take& take) const {
+  FASTRNN_DEVICE void collect(const Words* mail, int count, const Take& take) const {
     FASTRNN_NO_UNROLL
-    for (; first < count; first += kInFlight * stride) {
-      const auto index = [&](int k) { return first + k * stride; };
-      Words words[kInFlight];
-      FASTRNN_UNROLL
-      for (int k = 0; k < kInFlight; ++k)
-        words[k] = index(k) < count ? poll(mail + index(k)) : Words{{bit_, bit_, bit_, bit_}};
-      for (int spins = 0;; ++spins) {
-        bool complete = true;
-        FASTRNN_UNROLL
-        for (int k = 0; k < kInFlight; ++k) complete &= is_on(words[k]);
-        if (complete) break;
-        if (spins == kMaxSpins) trap();
+    for (int first = 0; first < count; first += kInFlight, mail += kInFlight * kSheetVectors) {
+      const int here = minimum(count - first, kInFlight);
+      Words words[kInFlight] = {};
+      std::uint32_t missing = (1u << here) - 1;
+      int spins = 0;
+      FASTRNN_NO_UNROLL
+      do {
+        if (++spins == kMaxSpins) trap();
         FASTRNN_UNROLL
         for (int k = 0; k < kInFlight; ++k) {
-          if (!is_on(words[k])) words[k] = poll_again(mail + index(k), words[k]);
+          if (!(missing >> k & 1)) continue;
+          if (spins > 1) idle_while(mail + k * kSheetVectors, words[k]);
+          words[k] = poll(mail + k * kSheetVectors);
         }
-      }
+        missing &= stale(words);
+      } while (missing);
       FASTRNN_UNROLL
-      for (int k = 0; k < kInFlight; ++k) {
-        if (index(k) < count) take(index(k), words[k]);
-      }
+      for (int k = 0; k < kInFlight; ++k) take(first + k, k < here, words[k]);
     }
   }
 
@@ -70,8 +63,16 @@ class Stamp {
   // About a minute. A cooperative launch runs all blocks at once, so only a fault can reach it.
   static constexpr int kMaxSpins = 1 << 27;
 
-  FASTRNN_DEVICE bool is_on(const Words& w) const {
-    return !(((w[0] ^ bit_) | (w[1] ^ bit_) | (w[2] ^ bit_) | (w[3] ^ bit_)) & 1);
+  // A bit for each vector that has a word of another round.
+  template <int kCount>
+  FASTRNN_DEVICE std::uint32_t stale(const Words (&vectors)[kCount]) const {
+    std::uint32_t bits = 0;
+    FASTRNN_UNROLL
+    for (const Words& w : vectors) {
+      const std::uint32_t differs = (w[0] ^ bit_) | (w[1] ^ bit_) | (w[2] ^ bit_) | (w[3] ^ bit_);
+      bits = bits >> 1 | differs << 31;  // one instruction
+    }
+    return bits >> (32 - kCount);
   }
 
   std::uint32_t bit_;

@@ -68,8 +68,12 @@ struct PersistentForward : Job {
                                                                  member.packed_weights(*this));
     Exchange<kRoute, PassKind::kForward, typename Sums::Element> exchange(*this, member,
                                                                           product.part);
-    const TermSums<Step::kBlocks, Step::kBlocks == 1 && kRoute != Route::kBlock ? 8 : 2> add_terms(
-        plan, member);
+    // The fewer outputs a block has, the more of its warps share each.
+    constexpr int kTerms = kRoute == Route::kBlock  ? 2
+                           : Step::kBlocks == 1     ? 8
+                           : kRoute == Route::kGrid ? 4
+                                                    : 2;
+    const TermSums<Step::kBlocks, kTerms> add_terms(plan, member);
     const int terms_stride = uniform(plan.terms_stride);
     const int own_terms = uniform(product.part * plan.rows * terms_stride);
     const typename Step::Biases biases = unit.load_biases();
@@ -83,9 +87,11 @@ struct PersistentForward : Job {
 
     do {
       const int terms = exchange.local_buffer();
-      product.multiply(exchange.receive(), [&](int row, int output, const Floats& sums) {
-        in_shared<Floats>(terms + own_terms + row * terms_stride + 4 * output) = sums;
-      });
+      product.multiply(
+          exchange.receive(), [&](bool exists, int row, int output, const Floats& sums) {
+            if (exists)
+              in_shared<Floats>(terms + own_terms + row * terms_stride + 4 * output) = sums;
+          });
       sync_block();  // the terms are complete, and the operand may be overwritten
 
       typename Step::Output output;
@@ -166,8 +172,8 @@ struct PersistentBackward : Job {
       };
       // That hides behind the exchange or, where there is none, behind the other warps' products.
       if (kRoute == Route::kBlock) load_and_store();
-      product.multiply(operand, [&](int row, int first, const Floats& sums) {
-        exchange.send_terms(row, first, sums);
+      product.multiply(operand, [&](bool exists, int row, int first, const Floats& sums) {
+        exchange.send_terms(exists, row, first, sums);
       });
       exchange.end_sending();
       if (kRoute != Route::kBlock) load_and_store();
@@ -192,7 +198,7 @@ bool launch_persistent(const Call& call, const Launch& shape, const Program& pro
     visit_cell(program, [&](auto cell) {
       using Sums = decltype(sums);
       using General = GeneralUnit<decltype(cell), typename Sums::Stored>;
-      using Plain = PlainUnit<decltype(cell), typename Sums::Stored>;
+      using Plain = PlainUnit<decltype(cell), typename Sums::Stored, true>;
       const Route route = job.plan.route;
       launched = job.sweeps.general ? try_launch(call, shape, Kernel<General, Sums, kAnyRoute>{job})
                  : route == Route::kBlock

@@ -204,7 +204,8 @@ class BlockProduct {
     }
   }
 
-  // Calls emit(row, output, sums) with this part's terms of outputs `output` to `output` + 3.
+  // Calls emit(exists, row, output, sums) with this part's terms of outputs `output` to `output`
+  // + 3.
   template <class Emit>
   FASTRNN_DEVICE void multiply(int operand, const Emit& emit) const {
     if (kHasOwnDepths && held_depth_ == 4) return multiply_held<4>(operand, emit);
@@ -249,7 +250,7 @@ class BlockProduct {
   template <class Emit>
   FASTRNN_DEVICE void finish(const Sums& sums, int first, int output, const Emit& emit) const {
     sums.finish(lane_, [&](int row, const Floats& terms) FASTRNN_ALWAYS_INLINE {
-      if ((first + row < rows_) & (output < outputs_)) emit(first + row, output, terms);
+      emit((first + row < rows_) & (output < outputs_), first + row, output, terms);
     });
   }
 

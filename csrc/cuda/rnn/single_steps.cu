@@ -6,60 +6,81 @@
 namespace fastrnn::cuda {
 namespace {
 
-template <class Step>
+// A thread steps one unit in a few ranks of one direction, which share what it sets up.
 struct SingleStep {
+  static constexpr int kMaxThreads = 128;
   SimpleSweeps sweeps;
   StepBuffers buffers;
+  int ranks;  // for each thread
   int turn;
 
-  // A line is a rank of a direction.
-  struct Place {
-    int direction, rank;
-  };
+  FASTRNN_INLINE int blocks_across() const {
+    return (sweeps.hidden + kMaxThreads - 1) / kMaxThreads;
+  }
+  FASTRNN_INLINE int blocks_down() const { return (sweeps.timeline.batch - 1) / ranks + 1; }
 
-  FASTRNN_DEVICE Place place_of(Index line) const {
-    const bool second = line >= sweeps.timeline.batch;
-    return {second, int(line - second * sweeps.timeline.batch)};
+  Launch shape(int directions) const {
+    return {Index(directions) * blocks_down() * blocks_across(), kMaxThreads};
   }
 
-  FASTRNN_DEVICE int step_at(Place place, int some_turn) const {
-    return sweeps.timeline.step_at(some_turn, sweeps.of[place.direction].descending);
+  struct Share {
+    int direction, column, first_rank, end_rank;
+    Index first_line;  // of the direction, in the buffers
+  };
+
+  FASTRNN_DEVICE Share share() const {
+    const int batch = sweeps.timeline.batch, down = block_index() / blocks_across();
+    const int direction = down >= blocks_down(), first = (down - direction * blocks_down()) * ranks;
+    const int column = block_index() % blocks_across() * kMaxThreads + thread_index();
+    const int count = column < sweeps.hidden ? minimum(ranks, batch - first) : 0;
+    return {direction, column, first, first + count, Index(direction) * batch};
+  }
+
+  FASTRNN_DEVICE int step_at(const Share& own, int some_turn) const {
+    return sweeps.timeline.step_at(some_turn, sweeps.of[own.direction].descending);
   }
 };
 
 // Turn -1 has no position, and so only writes the first operand.
 template <class Step>
-struct StepForward : SingleStep<Step> {
-  FASTRNN_DEVICE void operator()(Index line, int column) const {
-    const auto& [sweeps, buffers, turn] = static_cast<const SingleStep<Step>&>(*this);
-    const auto place = this->place_of(line);
-    const Step unit(sweeps, place.direction, column);
-    const auto input = unit.load_input(place.rank, this->step_at(place, turn));
-    auto state = unit.load_state(place.rank);
-    if (input.at >= 0) {
-      const float* sums = buffers.sums + line * buffers.sums_stride + column;
-      const auto product = Step::load_blocks(sums, sweeps.hidden);
-      unit.store(unit.forward(input, product, unit.load_biases(), state));
-      unit.store_state(place.rank, state);
+struct StepForward : SingleStep {
+  FASTRNN_DEVICE void operator()() const {
+    const Share own = share();
+    const Step unit(sweeps, own.direction, own.column);
+    const auto biases = unit.load_biases();
+    FASTRNN_NO_UNROLL
+    for (int rank = own.first_rank; rank < own.end_rank; ++rank) {
+      const Index line = own.first_line + rank;
+      const auto input = unit.load_input(rank, step_at(own, turn));
+      auto state = unit.load_state(rank);
+      if (input.at >= 0) {
+        const float* sums = buffers.sums + line * buffers.sums_stride + own.column;
+        unit.store(unit.forward(input, Step::load_blocks(sums, sweeps.hidden), biases, state));
+        unit.store_state(rank, state);
+      }
+      auto* operand = static_cast<typename Step::Stored*>(buffers.operand);
+      narrow(input.factor * state[0], operand[line * buffers.operand_stride + own.column]);
     }
-    auto* operand = static_cast<typename Step::Stored*>(buffers.operand);
-    narrow(input.factor * state[0], operand[line * buffers.operand_stride + column]);
   }
 };
 
 // Finishes the turn before this one. So there is a turn more than there are steps.
 template <class Step>
-struct StepBackward : SingleStep<Step> {
-  FASTRNN_DEVICE void operator()(Index line, int column) const {
-    const auto& [sweeps, buffers, turn] = static_cast<const SingleStep<Step>&>(*this);
-    const auto place = this->place_of(line);
-    const Step unit(sweeps, place.direction, column);
-    const auto input = unit.load_grad_input(place.rank, this->step_at(place, turn));
-    const int flag = unit.flag_at(unit.position(place.rank, this->step_at(place, turn - 1)));
-    auto state = unit.load_state(place.rank);
-    unit.finish(flag, input.factor * buffers.sums[line * buffers.sums_stride + column], state);
-    unit.store(unit.backward(input, state));
-    unit.store_state(place.rank, state);
+struct StepBackward : SingleStep {
+  FASTRNN_DEVICE void operator()() const {
+    const Share own = share();
+    const Step unit(sweeps, own.direction, own.column);
+    FASTRNN_NO_UNROLL
+    for (int rank = own.first_rank; rank < own.end_rank; ++rank) {
+      const Index line = own.first_line + rank;
+      const auto input = unit.load_grad_input(rank, step_at(own, turn));
+      const int flag = unit.flag_at(unit.position(rank, step_at(own, turn - 1)));
+      auto state = unit.load_state(rank);
+      unit.finish(flag, input.factor * buffers.sums[line * buffers.sums_stride + own.column],
+                  state);
+      unit.store(unit.backward(input, state));
+      unit.store_state(rank, state);
+    }
   }
 };
 
@@ -93,12 +114,12 @@ void run_steps(const CallContext& context, const Blas& blas, const SimpleSweeps&
       }
     }
   };
+  SingleStep job{sweeps, buffers,
+                 plan_step_ranks(lines * hidden, context.call.machine(), forced_plan())};
   for (int turn = 0; turn <= timeline.steps; ++turn) {
-    if (backward) {
-      for_each(context.call, lines, hidden, StepBackward<Step>{{sweeps, buffers, turn}});
-    } else {
-      for_each(context.call, lines, hidden, StepForward<Step>{{sweeps, buffers, turn - 1}});
-    }
+    job.turn = backward ? turn : turn - 1;
+    backward ? launch(context.call, job.shape(directions), StepBackward<Step>{job})
+             : launch(context.call, job.shape(directions), StepForward<Step>{job});
     if (turn < timeline.steps) multiply(turn);
   }
 }
@@ -120,8 +141,9 @@ void run_single_steps(const CallContext& context, const Blas& blas, const Progra
                       const SimpleSweeps& sweeps, const StepBuffers& buffers) {
   visit_stored<float>(context.stored_type(), [&](auto stored) {
     visit_cell(program, [&](auto cell) {
-      const auto run = sweeps.general ? run_steps<GeneralUnit<decltype(cell), decltype(stored)>>
-                                      : run_steps<PlainUnit<decltype(cell), decltype(stored)>>;
+      const auto run = sweeps.general
+                           ? run_steps<GeneralUnit<decltype(cell), decltype(stored)>>
+                           : run_steps<PlainUnit<decltype(cell), decltype(stored), false>>;
       run(context, blas, sweeps, buffers);
     });
   });

@@ -24,7 +24,8 @@ struct RegisterUnit : Functions {
 };
 
 // Without general functions it has no option at all, which keeps the plain time loops short.
-template <class Cell, class Functions, class StoredType>
+// kPins keeps what does not change in registers, which only a loop with spare ones repays.
+template <class Cell, class Functions, class StoredType, bool kPins>
 class SimpleUnit {
  public:
   static constexpr bool kGeneral = Functions::kGeneral, kSplitsGrads = Cell::kSplitsGrads;
@@ -290,8 +291,7 @@ class SimpleUnit {
     each<kCount>([&](int b) { narrow(values[b], *block_of(first, hidden_, b)); });
   }
 
-  // The general kernels have no registers to spare.
-  static FASTRNN_DEVICE int keep(int value) { return kGeneral ? value : pinned(value); }
+  static FASTRNN_DEVICE int keep(int value) { return kPins ? pinned(value) : value; }
 
   // This unit's column of a value.
   struct Column : PositionRows {
@@ -327,10 +327,10 @@ class SimpleUnit {
 };
 
 template <class Cell, class Stored>
-using GeneralUnit = SimpleUnit<Cell, GeneralFunctions<float, float>, Stored>;
+using GeneralUnit = SimpleUnit<Cell, GeneralFunctions<float, float>, Stored, false>;
 
-template <class Cell, class Stored>
-using PlainUnit = SimpleUnit<Cell, StandardFunctions<float>, Stored>;
+template <class Cell, class Stored, bool kPins>
+using PlainUnit = SimpleUnit<Cell, StandardFunctions<float>, Stored, kPins>;
 
 // Calls visit(Cell{}) with the cell of the program's SimpleStep.
 template <class Visitor>

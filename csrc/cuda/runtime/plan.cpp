@@ -33,21 +33,34 @@ Arithmetic arithmetic_for(const Stack& stack, const Machine& machine, int rows) 
 
 int operand_size(Arithmetic arithmetic) { return arithmetic >= Arithmetic::kBf16 ? 2 : 4; }
 
-void divide_product(Plan& plan) {
+void divide_product(Plan& plan, int warps) {
   const int own = plan.gates * plan.units;
   const int all = plan.slices * plan.units;
   plan.outputs = plan.pass == PassKind::kForward ? own : all;
   plan.inputs = plan.pass == PassKind::kForward ? all : own;
   const int input_bytes = plan.inputs * operand_size(plan.arithmetic);
   const int tiles = ceil_div(plan.outputs, kChunkOutputs);
-  const int tiles_per_warp = ceil_div(tiles, kMaxWarps);
+  const int tiles_per_warp = ceil_div(tiles, warps);
   const int whole_depth = ceil_div(input_bytes, kChunkBytes);
   plan.tile_warps = ceil_div(tiles, tiles_per_warp);
-  plan.depth = round_up(ceil_div(whole_depth, kMaxWarps / plan.tile_warps), kRunChunks);
+  plan.depth = round_up(ceil_div(whole_depth, warps / plan.tile_warps), kRunChunks);
   plan.parts = ceil_div(whole_depth, plan.depth);
   plan.chunks = tiles_per_warp * plan.depth;
-  const int warps = larger(plan.product_warps(), ceil_div(plan.rows * plan.units, kWarp));
-  plan.threads = plan.route == Route::kGrid ? kPersistentThreads : warps * kWarp;
+}
+
+// A single block has no exchange to hide its loads and stores behind. So if half of its warps can
+// hold the weights, the others step the units, and load and store during the product.
+void divide_warps(Plan& plan) {
+  constexpr int kHalf = kMaxWarps / 2;
+  const int steppers = ceil_div(plan.rows * plan.units, kWarp);
+  divide_product(plan, kHalf);
+  const bool apart =
+      plan.route == Route::kBlock && steppers <= kHalf && plan.chunks <= kChunksInRegisters;
+  if (!apart) divide_product(plan, kMaxWarps);
+  plan.first_stepper = apart ? plan.product_warps() * kWarp : 0;
+  plan.threads = plan.route == Route::kGrid
+                     ? kPersistentThreads
+                     : larger(plan.product_warps() * kWarp, plan.first_stepper + steppers * kWarp);
 }
 
 // A quarter of a warp accesses 128 bytes of shared memory at a time. The strides put the rows that
@@ -64,16 +77,21 @@ void lay_out_memory(Plan& plan, int states) {
                                                                   : row_bytes | sizeof(Words);
   plan.received_bytes =
       plan.rows * (forward ? plan.inputs * operand_size(plan.arithmetic) : plan.terms * row_bytes);
-  plan.mailbox_vectors = plan.read_vectors = 0;
-  if (grid && forward) plan.mailbox_vectors = plan.read_vectors = plan.rows * plan.inputs / 4;
-  if (grid && !forward) {
+  plan.read_vectors = plan.sheets = 0;
+  if (grid && forward) {
+    plan.mail_width = kSheetVectors / plan.rows;
+    plan.read_vectors = plan.rows * plan.inputs / 4;
+    plan.sheets = ceil_div(plan.inputs / 4, plan.mail_width);
+  } else if (grid) {
     // The terms arrive densely in global memory, and all threads share in adding them up.
-    const int vectors = plan.rows * row_bytes / sizeof(Words);
-    plan.read_vectors = plan.terms * vectors;
-    plan.mailbox_vectors = plan.slices * plan.read_vectors;
-    plan.terms = std::min({plan.terms, plan.threads / vectors, 16});
+    const int all_terms = plan.terms;
+    plan.mail_width = plan.rows * row_bytes / sizeof(Words);
+    plan.read_vectors = all_terms * plan.mail_width;
+    plan.terms = std::min({all_terms, kSheetVectors / plan.mail_width, 16});
+    plan.sheets = ceil_div(all_terms, plan.terms);
     plan.terms_stride = row_bytes;
   }
+  plan.mailbox_vectors = (forward ? 1 : plan.slices) * plan.sheets * kSheetVectors;
   plan.terms_bytes = plan.terms * plan.rows * plan.terms_stride;
 
   // A peer may be a whole step ahead. The grid route's slots are in global memory. Going forward,
@@ -141,7 +159,7 @@ bool fit_rows(Plan& plan, const Stack& stack, Index batch, Index wanted, const M
     plan.tasks_per_direction = ceil_div(batch, rows * plan.laps);
     plan.rows = ceil_div(batch, plan.tasks_per_direction * plan.laps);
     plan.arithmetic = arithmetic_for(stack, machine, plan.rows);
-    divide_product(plan);
+    divide_warps(plan);
     lay_out_memory(plan, int(stack.first.states.size()));
     if (plan.shared_bytes <= machine.shared_bytes) return true;
     if (plan.operand_offset >= machine.shared_bytes) break;
@@ -224,6 +242,12 @@ Plan plan_sweeps(const Stack& stack, Index batch, Index steps, PassKind pass,
   return best;
 }
 
+int plan_step_ranks(Index values, const Machine& machine, const PlanOverride& forced) {
+  constexpr Index kThreads = 1024;  // keep a multiprocessor's loads in flight
+  const Index each = ceil_div(values, kThreads * machine.multiprocessors);
+  return int(std::clamp<Index>(forced.rows ? *forced.rows : each, 1, 8));
+}
+
 SoftmaxPlan plan_softmax(Index row_bytes, int max_threads, bool with_grad, const Machine& machine) {
   const Index vectors = larger(row_bytes / sizeof(Words), 1);
   const auto team_for = [&](Index each) {
@@ -242,8 +266,10 @@ SoftmaxPlan plan_softmax(Index row_bytes, int max_threads, bool with_grad, const
 Index plan_chunk_rows(Index positions, Index classes, const PlanOverride& forced) {
   // Each chunk reads and writes the whole weight gradient, so it should have hundreds of rows.
   constexpr Index kLogits = 32 << 20, kMaxRows = 1 << 16;
+  constexpr Index kTile = 128;  // a part of one costs cuBLAS as much as the whole
   const Index most = forced.chunk_rows.value_or(std::clamp<Index>(kLogits / classes, 16, kMaxRows));
-  return ceil_div(larger(positions, 1), ceil_div(larger(positions, 1), most));
+  const Index all = larger(positions, 1), grain = most >= 2 * kTile ? kTile : 1;
+  return smaller(all, round_up(ceil_div(all, ceil_div(all, most / grain * grain)), grain));
 }
 
 }  // namespace fastrnn::cuda

@@ -29,6 +29,10 @@ inline constexpr int kChunkOutputs = 32, kChunkBytes = 64, kChunkVectors = 4 * k
 inline constexpr int kChunksInRegisters = 8;
 inline constexpr int kRunChunks = 2;  // between two branches
 
+// The grid route's mail comes in sheets, which have a place for each thread of the block that reads
+// them. So a thread's vectors lie at constant distances, and it polls them with no arithmetic.
+inline constexpr int kSheetVectors = kPersistentThreads;
+
 inline constexpr int kMaxLaps = 8, kInboxBytes = 8;
 
 // Whether a stack's steps run on the kernels for a SimpleStep, on whichever route.
@@ -61,6 +65,7 @@ struct Plan {
   int tasks_per_direction;
   int groups;  // in one launch
   int threads;
+  int first_stepper;  // the threads before it only multiply
 
   // A block's product. Forward, it maps all of h to the slice's gates. Backward, it maps the
   // gradients of the slice's gates to a term of the gradient of all of h.
@@ -83,7 +88,8 @@ struct Plan {
   int received_bytes;  // by a block of a cluster, in one exchange
 
   // The grid route's global memory for one exchange: a group's, and what one block reads of it.
-  int mailbox_vectors, read_vectors;
+  // In a sheet, `mail_width` threads take a piece of each row going forward, or one term backward.
+  int mailbox_vectors, read_vectors, sheets, mail_width;
 
   FASTRNN_INLINE int tasks() const { return directions * tasks_per_direction; }
   FASTRNN_INLINE int product_warps() const { return tile_warps * parts; }
@@ -111,6 +117,9 @@ Plan& last_plan(PassKind pass);
 
 Plan plan_sweeps(const Stack& stack, Index batch, Index steps, PassKind pass,
                  const Machine& machine, const PlanOverride& forced);
+
+// How many ranks a thread takes in a single step of so many values.
+int plan_step_ranks(Index values, const Machine& machine, const PlanOverride& forced);
 
 struct SoftmaxPlan {
   int team;     // threads for one row: a power of two; more than a warp is a whole block

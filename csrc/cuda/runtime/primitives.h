@@ -108,10 +108,12 @@ FASTRNN_DEVICE void post(std::uint32_t* to, std::uint32_t word) {
                : "memory");
 }
 
-FASTRNN_DEVICE void post(Words* to, const Words& v) {
+// An `if` in the place of `sends` would become a branch around all that leads up to it.
+FASTRNN_DEVICE void post(bool sends, Words* to, const Words& v) {
   asm volatile(
-      "st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
-      "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3])
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, "
+      "%4}; }" ::"l"(__cvta_generic_to_global(to)),
+      "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(int(sends))
       : "memory");
 }
 
@@ -124,8 +126,8 @@ FASTRNN_DEVICE Words poll(const Words* from) {
   return v;
 }
 
-// The same, by a thread that cannot go on until it differs from what it has seen.
-FASTRNN_DEVICE Words poll_again(const Words* from, const Words&) { return poll(from); }
+// Says that the thread cannot go on until those words differ from the ones that it has seen.
+FASTRNN_DEVICE void idle_while(const Words*, const Words&) {}
 
 FASTRNN_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));

@@ -3,7 +3,6 @@
 Eager calls go straight to the extension: the dispatcher costs more than a small layer does.
 """
 
-
 import torch
 from torch import Tensor
 
