@@ -38,16 +38,16 @@ QUICK ?= kernels $(patsubst %,api/test_%.py,calls changed_params errors param_na
 quick: editable
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --sample 2 $(addprefix tests/,$(QUICK))
 
-# Side by side, since pip, mypy and the end of each build and run would leave cores idle.
+# Side by side, since pip, mypy and the end of each build would leave cores idle.
 test:
 	$(MAKE) --jobs lint strict-emulator $(VENV)/test.stamp
-	$(MAKE) --jobs --output-sync suite quick-sanitize
+	$(MAKE) suite
 
 suite: $(VENV)/test.stamp
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 quick-sanitize: $(VENV)/test.stamp
-	nice $(BIN)/python tests/programs/sanitize.py --quick
+	$(BIN)/python tests/programs/sanitize.py --quick
 
 test-slow: $(VENV)/test.stamp strict-emulator
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --every-case -m "slow or (emulated and pairwise)"

@@ -170,6 +170,19 @@ def test_clusters_of_any_size(cuda, slices, precision):
     assert [plan["slices"] for plan in cuda.extension.last_plans()] == [slices] * 2
 
 
+@pytest.mark.parametrize("options", [{}, {"zoneout": 0.2, "precision": "bf16"}], ids=str)
+def test_more_sheets_of_mail_than_a_thread_polls_at_once(cuda, options):
+    """Each pass has ten, and the last is partly empty."""
+    cuda.force(route="grid", slices=38, rows=31)
+    if cuda.emulated:
+        emulator.configure(multiprocessors=38)
+    layer = cuda.layer("tanh", 3, 300, **options)
+    check(cuda, layer, random_problem(layer, 31, 3), "grid")
+    assert [(plan["slices"], plan["rows"]) for plan in cuda.extension.last_plans()] == [
+        (38, 31)
+    ] * 2
+
+
 @each_persistent_route
 @pytest.mark.parametrize("padding", ["lengths", "mask"])
 def test_tasks_that_end_early_leave_zeros(cuda, name, padding):

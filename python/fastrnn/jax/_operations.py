@@ -242,5 +242,5 @@ def _own_rule(called: Any) -> list[Callable[..., Node]]:
     if not is_jax:
         raise Unsupported("has a gradient rule of its own")
     if source.func_name not in _OWN_RULES:
-        raise Unsupported(f"uses an operation that we lack ({source.func_name})")
+        raise Unsupported(f"uses an operation that we lack ({source.func_name.lstrip('_')})")
     return _OWN_RULES[source.func_name]
