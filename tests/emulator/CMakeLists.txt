@@ -12,7 +12,7 @@ if(FASTRNN_SANITIZE)
   set(destination ${CMAKE_CURRENT_BINARY_DIR})
 else()
   # memory.cpp receives the sanitizers' calls; their libraries are not linked.
-  set(checks -O2 -fsanitize=thread,alignment --param=tsan-instrument-func-entry-exit=0)
+  set(checks -O1 -fsanitize=thread,alignment --param=tsan-instrument-func-entry-exit=0)
   set(destination ${CMAKE_CURRENT_SOURCE_DIR})
 endif()
 set_source_files_properties(${FASTRNN_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${checks}")

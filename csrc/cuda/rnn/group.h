@@ -175,6 +175,7 @@ class Exchange {
   };
 
   FASTRNN_DEVICE void advance(Cursor& cursor) const {
+    if (slots_ == 1 && kRoute == Route::kBlock) return;
     if (++cursor.slot == slots_) cursor = {0, cursor.round ^ 1};
   }
 
@@ -250,7 +251,8 @@ class Exchange {
 
   // The last thread is the least likely to have a unit.
   const bool is_messenger_ = pinned(thread_index() == plan_.threads - 1);
-  const int slots_ = keep(plan_.slots), slices_ = keep(plan_.slices);
+  const int slots_ = kRoute == Route::kBlock ? slots_of(kRoute, kPass, 1) : keep(plan_.slots);
+  const int slices_ = keep(plan_.slices);
   const int first_slot_ =
       keep(shared_address(kForward ? plan_.operand_offset : plan_.terms_offset));
   const int slot_bytes_ = keep(kForward ? plan_.operand_bytes : plan_.terms_bytes);

@@ -60,7 +60,7 @@ struct PersistentForward : Job {
 
   FASTRNN_DEVICE void operator()() const {
     const Member member(*this);
-    Turns<Step::kStates> turn(*this, member);
+    Turns<Step::kStates, kRoute != Route::kBlock> turn(*this, member);
     const Step unit(sweeps, member.direction, member.unit);
     turn.template clear_the_rest<typename Step::Output>(sweeps.timeline, unit);
     if (turn.steps == 0) return;
@@ -124,7 +124,7 @@ struct PersistentBackward : Job {
 
   FASTRNN_DEVICE void operator()() const {
     const Member member(*this);
-    Turns<Step::kStates> turn(*this, member);
+    Turns<Step::kStates, kRoute != Route::kBlock> turn(*this, member);
     const Step unit(sweeps, member.direction, member.unit);
     turn.template clear_the_rest<typename Step::GradOutput>(sweeps.timeline, unit);
     const int steps = turn.steps;

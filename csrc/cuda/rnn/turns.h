@@ -6,8 +6,8 @@
 namespace fastrnn::cuda {
 
 // The laps of a task's first step, then those of its second, and so on to its longest row's end.
-// Between its turns, a lap's states and last flag wait in shared memory.
-template <int kStates>
+// Between its turns, a lap's states and last flag wait in shared memory, if there are laps.
+template <int kStates, bool kHasLaps>
 class Turns {
  public:
   using States = Values<float, kStates>;
@@ -22,19 +22,19 @@ class Turns {
         lookahead(pinned(stride_of(job, member) * kPrefetchSteps * job.sweeps.timeline.batch)),
         stride_(uniform(stride_of(job, member))),
         rows_(job.plan.rows),
-        laps_(job.plan.laps),
+        laps_(kHasLaps ? job.plan.laps : 1),
         first_rank_(pinned(rank)),
         carried_(pinned(shared_address(job.plan.carried_offset) + 4 * thread_index())) {
     step = stride_ < 0 ? steps - 1 : 0;
   }
 
   FASTRNN_DEVICE void advance() {
-    if (++lap_ == laps_) lap_ = 0, step += stride_, --steps;
+    if (!kHasLaps || ++lap_ == laps_) lap_ = 0, step += stride_, --steps;
     rank = first_rank_ + lap_ * rows_;
   }
 
-  FASTRNN_DEVICE int next_rank() const { return lap_ + 1 == laps_ ? first_rank_ : rank + rows_; }
-  FASTRNN_DEVICE int next_step() const { return lap_ + 1 == laps_ ? step + stride_ : step; }
+  FASTRNN_DEVICE int next_rank() const { return is_last_lap() ? first_rank_ : rank + rows_; }
+  FASTRNN_DEVICE int next_step() const { return is_last_lap() ? step + stride_ : step; }
 
   // Calls visit() at each lap of this step, and comes back to the first.
   template <class Visit>
@@ -55,21 +55,23 @@ class Turns {
   FASTRNN_DEVICE States state() const {
     States state;
     FASTRNN_UNROLL
-    for (int i = 0; i < kStates; ++i) state[i] = word<float>(i);
+    for (int i = 0; i < kStates; ++i) state[i] = kHasLaps ? word<float>(i) : held_[i];
     return state;
   }
 
-  FASTRNN_DEVICE void keep(const States& state) const {
+  FASTRNN_DEVICE void keep(const States& state) {
     FASTRNN_UNROLL
-    for (int i = 0; i < kStates; ++i) word<float>(i) = state[i];
+    for (int i = 0; i < kStates; ++i) (kHasLaps ? word<float>(i) : held_[i]) = state[i];
   }
 
-  FASTRNN_DEVICE int& flag() const { return word<int>(kStates); }
+  FASTRNN_DEVICE int& flag() { return kHasLaps ? word<int>(kStates) : held_flag_; }
 
  private:
   // Inputs go to registers a turn or two early, which hides L2's latency, and to L2 this many steps
   // early, which hides memory's.
   static constexpr int kPrefetchSteps = 5;
+
+  FASTRNN_DEVICE bool is_last_lap() const { return !kHasLaps || lap_ + 1 == laps_; }
 
   static FASTRNN_DEVICE int longest_row(const Job& job, const Member& member) {
     const Timeline& timeline = job.sweeps.timeline;
@@ -93,7 +95,8 @@ class Turns {
   }
 
   const int stride_, rows_, laps_, first_rank_, carried_;
-  int lap_ = 0;
+  int lap_ = 0, held_flag_ = 0;
+  States held_{};
 };
 
 }  // namespace fastrnn::cuda

@@ -94,9 +94,9 @@ void lay_out_memory(Plan& plan, int states) {
   plan.mailbox_vectors = (forward ? 1 : plan.slices) * plan.sheets * kSheetVectors;
   plan.terms_bytes = plan.terms * plan.rows * plan.terms_stride;
 
-  // A peer may be a whole step ahead. The grid route's slots are in global memory. Going forward,
-  // a turn's two barriers let it and the block route do with one buffer of each kind.
-  plan.slots = (forward && plan.route == Route::kBlock ? 1 : 2) * plan.laps;
+  // The grid route's slots are in global memory. Going forward, a turn's two barriers let it and
+  // the block route do with one local buffer.
+  plan.slots = slots_of(plan.route, plan.pass, plan.laps);
   const int local = forward && !cluster ? 1 : 2, exchanged = grid ? local : plan.slots;
   int end = 0;
   const auto take = [&](int bytes) { return std::exchange(end, end + bytes); };
@@ -218,7 +218,8 @@ Plan plan_sweeps(const Stack& stack, Index batch, Index steps, PassKind pass,
       const Index spread = ceil_div(batch, larger(resident / stack.directions(), 1));
       const Index fewest = smaller(ceil_div(spread, kPersistentThreads / units), kMaxLaps);
       const Index most = route == Route::kCluster ? smaller(larger(fewest, 2), spread) : fewest;
-      for (int laps = forced.laps.value_or(fewest); laps <= forced.laps.value_or(most); ++laps) {
+      const std::optional<int> fixed = route == Route::kBlock ? 1 : forced.laps;
+      for (int laps = fixed.value_or(fewest); laps <= fixed.value_or(most); ++laps) {
         Plan plan{.route = route,
                   .pass = pass,
                   .directions = stack.directions(),

@@ -4,6 +4,7 @@
 // through all steps, and each block of the group keeps a slice of the hidden units and of W_hh.
 // A task's rows come in one or more laps, which take turns at each step. So one lap can compute
 // while another's values travel, and a block can have more values to step than it has threads.
+// The block route has nothing that travels, and so only one lap.
 #pragma once
 
 #include <optional>
@@ -50,6 +51,12 @@ DType stored_type(const Stack& stack, const Machine& machine);
 // Batch rows that one pass over the weights serves.
 FASTRNN_INLINE constexpr int rows_at_once(Arithmetic arithmetic) {
   return arithmetic == Arithmetic::kFmaOneRow ? 1 : arithmetic == Arithmetic::kFmaFourRows ? 4 : 8;
+}
+
+// A peer may be a whole step ahead. A single block going forward needs no second slot, since a turn
+// has two barriers.
+FASTRNN_INLINE constexpr int slots_of(Route route, PassKind pass, int laps) {
+  return (route == Route::kBlock && pass == PassKind::kForward ? 1 : 2) * laps;
 }
 
 struct Plan {
@@ -105,7 +112,7 @@ struct PlanOverride {
   std::optional<Route> route;
   std::optional<int> slices;  // at most
   std::optional<int> rows;    // at most
-  std::optional<int> laps;
+  std::optional<int> laps;    // on the routes that have them
   std::optional<Index> chunk_rows;
 };
 
