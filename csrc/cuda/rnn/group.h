@@ -175,7 +175,6 @@ class Exchange {
   };
 
   FASTRNN_DEVICE void advance(Cursor& cursor) const {
-    if (slots_ == 1 && kRoute == Route::kBlock) return;
     if (++cursor.slot == slots_) cursor = {0, cursor.round ^ 1};
   }
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
@@ -48,9 +49,10 @@ class Stack:
     def backward(
         self, inputs: Inputs, saved: list[Array], cotangents: list[Array | None], wanted: Names
     ) -> Inputs:
-        summed = {name: name in wanted for name in self.native.param_shapes()}
-        grads, sums = self._passes.backward(inputs, saved, cotangents, wanted, summed.values())
-        return grads | dict(zip(filter(summed.get, summed), sums, strict=True))
+        params = self.native.param_shapes()
+        summed = [name in wanted for name in params]
+        grads, sums = self._passes.backward(inputs, saved, cotangents, wanted, summed)
+        return grads | dict(zip(itertools.compress(params, summed), sums, strict=True))
 
     def jvp(self, inputs: Inputs, tangents: Inputs) -> tuple[Sequence[Array], Sequence[Array]]:
         if self.plain:  # Keras's loop can run on any platform, and knows the masks of its gates
